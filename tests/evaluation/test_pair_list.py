@@ -19,6 +19,7 @@ def read(tmp_path, text, encoding="utf-8"):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         *(CLEAN.replace("\t", separator) for separator in (" ", "   ", ",", "; ", "|")),
         CLEAN.replace("\t", ",").replace("Bo", '"Bo"').replace("\n", ",,\n,,,\n"),
+        CLEAN.replace("\t3\n", "\t3.0\n"),
         "My pairs, version 2\n\n" + CLEAN + "# the end\n",
         unicodedata.normalize("NFD", CLEAN),
     ],

@@ -12,7 +12,7 @@ from largemargin.evaluation._roc import Roc, check_far, roc_from_counts
 
 _BLOCK = 512  # A block of cosines stays in the processor's cache.
 _LISTED_UP_TO = 3000  # Embeddings whose 4.5 million cosines are cheap to keep and sort.
-_STEPS = 2**22  # Counters for each unit of cosine. One step is about a float32 product's error.
+_STEPS = 2**20  # Counters for each unit of cosine. More would not stay in the cache.
 # A product's last bits depend on its place in the block, and so on the labels. Left in, they
 # would break ties, and collapsed features would not score at chance.
 _DECIMALS = 12
@@ -35,7 +35,7 @@ def compare_all_pairs(embeddings: Values, labels: Values) -> AllPairs:
     """Score all ``N (N - 1) / 2`` pairs by their cosine, in one pass and ``O(N D)`` memory.
 
     No pair is left out. Cosines are float64, rounded to 12 decimals so that ties stay ties.
-    Beyond 3,000 embeddings, the curve counts them in steps of 2.4e-7 instead of keeping them.
+    Beyond 3,000 embeddings, the curve counts them in steps of 1e-6 instead of keeping them.
 
     Args:
         embeddings: ``(N, D)``, of any length. The work runs on their device.

@@ -120,9 +120,11 @@ def _fields_by_line(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _pair(fields: list[str], where: str) -> tuple[_Image, _Image]:
     full = [*fields[:2], fields[0], fields[2]] if len(fields) == 3 else fields
-    if len(full) != 4 or not (full[1].isdecimal() and full[3].isdecimal()):
+    # Data frames write whole numbers as 4.0 in a column that has empty cells.
+    numbers = [cell.removesuffix(".0") for cell in full[1::2]]
+    if len(full) != 4 or not all(map(str.isdecimal, numbers)):
         raise ValueError(f"{where}: expected 'name i j' or 'name i other_name j', got {fields}.")
-    return (_composed(full[0]), int(full[1])), (_composed(full[2]), int(full[3]))
+    return (_composed(full[0]), int(numbers[0])), (_composed(full[2]), int(numbers[1]))
 
 
 def _composed(name: str) -> str:
