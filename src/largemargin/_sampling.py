@@ -1,0 +1,57 @@
+"""Scoring a sample of the classes: those in the batch, and random others."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from largemargin.ops.spec import Problem, rows_of
+
+
+def sample_size(num_classes: int, num_labels: int, rate: float) -> int:
+    """How many classes to score. It has room for any batch, so no shape waits on the labels."""
+    return min(max(math.ceil(num_classes * rate), num_labels + 1), num_classes)
+
+
+def sample_problem(problem: Problem, sub_centers: int, rate: float, sparse: bool) -> Problem:
+    """Return the same problem on a sample of its classes."""
+    features, weight, labels, sum_weight = problem
+    num_classes = weight.shape[0] // sub_centers
+    size = sample_size(num_classes, labels.numel(), rate)
+    if size < num_classes:
+        classes = sample_classes(labels.flatten(), num_classes, size)
+    elif sparse:
+        classes = torch.arange(num_classes, device=labels.device)
+    else:
+        return problem
+    return Problem(
+        features,
+        F.embedding(rows_of(classes, sub_centers).flatten(), weight, sparse=sparse),
+        torch.where(labels < 0, -1, torch.searchsorted(classes, labels.contiguous())),
+        None if sum_weight is None else sum_weight[classes],
+    )
+
+
+def sample_classes(labels: Tensor, num_classes: int, size: int) -> Tensor:
+    """Return ``size`` distinct classes in order: every label but -1, and others at random.
+
+    The others are laid on a ring that is turned at random and cut into equal arcs, and one is
+    drawn from each arc. So all are equally likely, and the cost does not grow with ``num_classes``.
+    """
+    device = labels.device
+    ordered = F.pad(labels.sort().values, (1, 0), value=-1)
+    is_new = ordered[1:] != ordered[:-1]
+    present = is_new.sum()
+    # The distinct labels, then filler that lies beyond every class.
+    distinct = torch.where(is_new, ordered[1:], num_classes + size).sort().values
+
+    others, arcs = num_classes - present, size - present
+    slot = torch.arange(size, device=device)
+    start, stop = (slot - present) * others // arcs, (slot - present + 1) * others // arcs
+    draws = torch.randint(2**62, (size + 1,), device=device)
+    rank = (start + draws[1:] % (stop - start) + draws[0]) % others
+    labels_below = torch.searchsorted(distinct - slot[: labels.shape[0]], rank, right=True)
+
+    padded = F.pad(distinct, (0, size - labels.shape[0]))
+    return torch.where(slot < present, padded, rank + labels_below).sort().values

@@ -1,0 +1,94 @@
+"""Margins that multiply the angle: L-Softmax and SphereFace."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from largemargin._checks import check_integer, check_number
+from largemargin.annealing import InverseDecay, SelfPaced
+from largemargin.margins._base import Margin
+from largemargin.margins._target import Target
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _MultiplicativeMargin(Margin):
+    m: int = 4
+    anneal: float | InverseDecay | SelfPaced = SelfPaced()  # noqa: RUF009 (it is immutable)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("m", check_integer("m", self.m, minimum=1))
+        if not isinstance(self.anneal, (InverseDecay, SelfPaced)):
+            hint = " It is a constant lambda, or else an InverseDecay or a SelfPaced."
+            self._set("anneal", check_number("anneal", self.anneal, hint=hint))
+
+    def apply(self, target: Target) -> Tensor:
+        """Return ``psi(theta)``, which falls from 1 to ``1 - 2m``."""
+        # psi is smooth across segments, so rounding may put an edge on either side.
+        angle = target.cos.detach().clamp(-1, 1).acos()
+        segment = (angle * (self.m / math.pi)).floor().clamp_max(self.m - 1)
+        return continue_falling(_cos_of_multiple(target.cos, self.m), segment)
+
+    def _alpha(
+        self, log_odds: Tensor | None, num_classes: int, step: Tensor | None, training: bool
+    ) -> Tensor | float:
+        if not isinstance(self.anneal, (InverseDecay, SelfPaced)):
+            return 1 / (1 + self.anneal)
+        if not training:
+            return 0.0
+        if isinstance(self.anneal, SelfPaced):
+            assert log_odds is not None
+            return self.anneal.alpha(log_odds, num_classes)
+        assert step is not None
+        return 1 / (1 + self.anneal(step))
+
+    def _is_identity(self) -> bool:
+        return self.m == 1
+
+    def _needs_step(self) -> bool:
+        return super()._needs_step() or isinstance(self.anneal, InverseDecay)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LSoftmax(_MultiplicativeMargin):
+    """The large-margin softmax of Liu et al. 2016 (arXiv:1612.02295).
+
+    Neither features nor weights are normalised. The label's logit is::
+
+        |x| |w| (lambda cos(theta) + psi(theta)) / (1 + lambda)
+        psi(theta) = (-1)^k cos(m theta) - 2k,   k pi/m <= theta <= (k + 1) pi/m
+
+    Args:
+        m: The margin, a positive integer. 1 is plain softmax.
+        anneal: Lambda: `SelfPaced`, `InverseDecay`, or a constant (0 is the paper's pure loss).
+            In eval mode the first two drop the margin, and a constant keeps it.
+    """
+
+    normalize_weight: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SphereFace(_MultiplicativeMargin):
+    """A-Softmax, Liu et al. 2017 (arXiv:1704.08063): `LSoftmax` with weights of length 1.
+
+    Args:
+        m: The margin, a positive integer.
+        anneal: Lambda, as for `LSoftmax`.
+    """
+
+
+def continue_falling(cos: Tensor, half_turns: Tensor) -> Tensor:
+    """Return ``(-1)^k cos - 2k``: a cosine that goes on falling after ``k`` half turns."""
+    return (-2 * half_turns).addcmul(cos, (-1.0) ** half_turns)
+
+
+def _cos_of_multiple(cos: Tensor, m: int) -> Tensor:
+    # Chebyshev's polynomials, because acos has no finite slope at 1 or -1.
+    if m == 1:
+        return cos
+    half = _cos_of_multiple(cos, m // 2)
+    if m % 2 == 0:
+        return half.new_full((), -1).addcmul(half, half, value=2)
+    return (-cos).addcmul(half, _cos_of_multiple(cos, m // 2 + 1), value=2)
