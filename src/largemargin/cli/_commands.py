@@ -1,0 +1,125 @@
+"""The commands that use a trained run, and the table of all commands."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from largemargin import training
+from largemargin._extras import needs_extra
+from largemargin.cli._output import check_output, format_report, write_csv, write_npz
+from largemargin.cli._train import train
+from largemargin.evaluation import compare_all_pairs
+from largemargin.runs import load_run
+from largemargin.training import Model, RunFolder, Samples
+from largemargin.training._inference import DEFAULT_FARS, comparable
+from largemargin.training._plots import save_figure
+from largemargin.training._run_folder import PICTURES
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    split: str | None = None,
+    far: Sequence[float] = DEFAULT_FARS,
+    pairs: str | None = None,
+    as_json: bool = False,
+    **source: str,
+) -> None:
+    # A pairs file names its images wherever they lie.
+    model, samples, split = _open(split=split or ("all" if pairs else "auto"), **source)
+    report = {"split": split, **training.evaluate(model, samples, fars=far, pairs=pairs)}
+    print(json.dumps(report, indent=2) if as_json else format_report(report))
+
+
+def predict(
+    split: str = "all", top: int = 1, out: str | None = None, overwrite: bool = False, **source: str
+) -> None:
+    file = None if out is None else check_output(out, overwrite)
+    model, samples, _ = _open(split=split, **source)
+    classes, probabilities = (part.numpy() for part in training.predict(model, samples, top))
+    names = np.array(model.class_names, dtype=object)[classes]
+    if file and file.suffix.lower() == ".npz":
+        write_npz(file, samples, predictions=names.astype(str), probabilities=probabilities)
+        return
+    columns = {}
+    for place in range(top):
+        suffix = f"_{place + 1}" if place else ""
+        columns[f"prediction{suffix}"] = names[:, place]
+        columns[f"probability{suffix}"] = probabilities[:, place]
+    write_csv(file, samples, columns)
+
+
+def embed(
+    out: str, split: str = "all", normalize: bool = False, overwrite: bool = False, **source: str
+) -> None:
+    file = check_output(out, overwrite)
+    model, samples, _ = _open(split=split, **source)
+    embeddings = training.embed(model, samples)
+    if normalize:
+        embeddings = torch.nn.functional.normalize(embeddings)
+    if file.suffix.lower() == ".npz":
+        write_npz(file, samples, embeddings=embeddings.numpy())
+    else:
+        write_csv(file, samples, {f"e{i}": column for i, column in enumerate(embeddings.numpy().T)})
+
+
+def plot(
+    run: str | None = None,
+    anneal: str | None = None,
+    steps: int | None = None,
+    out: str | None = None,
+    **source: str,
+) -> None:
+    if anneal is not None and run is None:
+        length = {} if steps is None else {"steps": steps}
+        _save(training.plot_schedule(training.parse_anneal(anneal), **length), out or "lambda.png")
+    elif run is not None and anneal is None and steps is None:
+        _plot_run(run, Path(out or run), source)
+    else:
+        raise ValueError("give either RUN, or --anneal and --steps")
+
+
+def _plot_run(run: str, folder: Path, source: dict[str, str]) -> None:
+    _save(training.plot_curves(run), folder / PICTURES["curves"])
+    if "data" not in source:
+        record = RunFolder.open(run).data or {}
+        own = record.get("test_path") or record.get("path")
+        if own is None or not (own == "digits" or Path(own).exists()):
+            _log.warning("Give DATA to draw the features, their angles and the ROC too.")
+            return
+        source["data"] = own
+    model, samples, _ = _open(run, **source)
+    samples = comparable(samples)
+    embeddings, labels = training.embed(model, samples), torch.from_numpy(samples.labels)
+    figure = training.plot_features(embeddings, labels, samples.class_names)
+    _save(figure, folder / PICTURES["features"])
+    roc = compare_all_pairs(embeddings, labels).roc
+    _save(training.plot_angles(roc), folder / PICTURES["angles"])
+    _save(training.plot_roc(roc), folder / PICTURES["roc"])
+
+
+def _save(figure: Any, path: str | Path) -> None:
+    save_figure(figure, path)
+    print(f"Wrote {path}")
+
+
+def _open(
+    run: str, data: str, split: str = "auto", device: str = "auto"
+) -> tuple[Model, Samples, str]:
+    """Return a run's model, the samples to give it, and which split they are."""
+    model = load_run(run, device)
+    if (Path(data) / "data.mdb").is_file():
+        with needs_extra("caffe", "an LMDB folder"):
+            from largemargin import caffe
+        return model, caffe.read_lmdb(data), "all"
+    return model, *training.load_samples(data, split, trained_on=RunFolder.open(run).data)
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    command.__name__: command for command in (train, evaluate, predict, embed, plot)
+}

@@ -1,0 +1,108 @@
+"""``largemargin train``: start or resume a run, from a data set or a Caffe solver."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from largemargin import training
+from largemargin._extras import needs_extra
+from largemargin.training import PRESETS, RunFolder, Settings
+from largemargin.training._margins import complete_options
+from largemargin.training._run_folder import DESCRIPTION
+from largemargin.training._train import saved_settings
+
+_Options = dict[str, Any]
+_SOLVER_ONLY = ("weights", "solver_data")
+_FOR_BOTH = ("seed", "steps", "image_size")
+_FOR_ANY_RUN = ("device", "stop_after")
+
+
+def train(
+    out: str, data: str | None = None, resume: bool = False, overwrite: bool = False, **options: Any
+) -> None:
+    # A run that was killed before it wrote anything starts again.
+    starts = not resume or (data is not None and not (Path(out) / DESCRIPTION).exists())
+    folder = None if starts else RunFolder.open(out)
+    if folder is None and data is None:
+        raise ValueError("DATA is required, unless you --resume")
+    if options.get("stop_after") == 0:
+        raise ValueError("--stop-after must be at least 1")
+    if folder.kind == "caffe" if folder else str(data).lower().endswith(".prototxt"):
+        summary = _run_solver(str(data), out, folder, overwrite, options)
+    else:
+        _refuse(set(options) & set(_SOLVER_ONLY), "applies only to a Caffe solver")
+        how = _take(options, (*_FOR_ANY_RUN, "test_data", "workers"))
+        given = _given_settings(options)
+        if folder:
+            _check_unchanged(given, folder)
+            summary = training.resume(folder, data, **how)
+        else:
+            summary = training.train(str(data), out, Settings(**given), overwrite=overwrite, **how)
+    if os.environ.get("RANK", "0") == "0":
+        print(_describe(summary, out))
+
+
+def _run_solver(
+    solver: str, out: str, folder: RunFolder | None, overwrite: bool, options: _Options
+) -> dict[str, Any]:
+    how, start = _take(options, _FOR_ANY_RUN), _take(options, (*_SOLVER_ONLY, *_FOR_BOTH))
+    _refuse(options, "does not apply to a Caffe solver, whose files are the recipe")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ValueError("a Caffe solver runs in one process, not under torchrun")
+    with needs_extra("caffe", "a Caffe solver"):
+        from largemargin import caffe
+    if folder:
+        return caffe.resume_solver(folder, **how)
+    data = start.pop("solver_data", None)
+    return caffe.train_solver(solver, out, data=data, overwrite=overwrite, **start, **how)
+
+
+def _take(options: _Options, names: Iterable[str]) -> _Options:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _refuse(names: Iterable[str], reason: str) -> None:
+    if name := min(names, default=None):
+        raise ValueError(f"--{name.removeprefix('solver_').replace('_', '-')} {reason}")
+
+
+def _given_settings(options: _Options) -> _Options:
+    """Return the fields of `Settings` that the options set, on top of any preset's."""
+    name = options.pop("preset", None)
+    if name is not None and name not in PRESETS:
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
+    preset = dict(PRESETS.get(name, {}))
+    margin = dict(options.pop("margin_option", ())) | _take(options, ("m", "scale", "anneal"))
+    if options.get("margin", "lsoftmax") in ("lsoftmax", "sphereface"):
+        margin = preset.get("margin_options", {}) | margin
+    if "epochs" in options:
+        preset.pop("steps", None)
+    return {**preset, **options, "margin_options": margin}
+
+
+def _check_unchanged(given: _Options, folder: RunFolder) -> None:
+    """Allow the first command to be repeated with --resume, but nothing in it to differ."""
+    saved = asdict(saved_settings(folder))
+    margin = saved["margin_options"] | given["margin_options"]
+    if given.get("margin", saved["margin"]) == saved["margin"]:
+        given["margin_options"] = complete_options(saved["margin"], margin)
+    for name, value in given.items():
+        if value != saved[name]:
+            raise ValueError(
+                f"{folder.path} was started with {name} {saved[name]}, not {value}. "
+                "A resumed run keeps its settings."
+            )
+
+
+def _describe(summary: dict[str, Any], out: str) -> str:
+    steps = f"{summary['steps']:,}"
+    state = "Trained" if summary["finished"] else "Paused after"
+    if not summary["finished"]:
+        steps += f" of {summary['planned_steps']:,}"
+    score = ""
+    if count := summary["test_samples"]:
+        wrong = round(summary["test_error"] * count)
+        score = f" Test error {summary['test_error']:.2%} ({wrong:,} of {count:,})."
+    return f"{state} {steps} steps in {summary['seconds']:.0f} s.{score} The run is in {out}"

@@ -1,0 +1,38 @@
+"""Random distortions of a whole batch of images, on the device that holds it."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# How far each entry of the 2 x 3 affine matrix may stray from the identity's. The diagonal
+# stays positive and larger than the rest, so that no image is mirrored.
+_AFFINE_RANGE = ((0.15, 0.2, 0.15), (0.2, 0.15, 0.15))
+
+
+def augment(images: Tensor, kind: str, mirror: bool) -> Tensor:
+    """Return ``images (B, C, H, W)``, each distorted on its own.
+
+    Args:
+        images: Pixels of any dtype.
+        kind: ``none``; ``shift``, by whole pixels up to an eighth of each side; or ``affine``,
+            a slight rotation, shear, stretch and shift.
+        mirror: Whether to flip half of them left to right.
+    """
+    count, device = len(images), images.device
+    if mirror:
+        flipped = torch.rand(count, 1, 1, 1, device=device) < 0.5
+        images = torch.where(flipped, images.flip(3), images)
+    if kind == "none":
+        return images
+    noise = torch.rand(count, 2, 3, device=device) * 2 - 1
+    matrices = torch.eye(2, 3, device=device).repeat(count, 1, 1)
+    for axis, side in enumerate((images.shape[3], images.shape[2])):
+        if kind == "shift":
+            matrices[:, axis, 2] = (noise[:, axis, 2] * (side // 8 + 0.5)).round() * (2 / side)
+        else:
+            for column, reach in enumerate(_AFFINE_RANGE[axis]):
+                matrices[:, axis, column] += reach * noise[:, axis, column]
+    # A half-precision grid would be off by whole pixels in a large image.
+    with torch.autocast(device.type, enabled=False):
+        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        return F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)

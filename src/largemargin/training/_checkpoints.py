@@ -1,0 +1,102 @@
+"""Weights and optimiser state as safetensors files, which hold no code."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from largemargin.training._files import replacing
+from largemargin.training._model import Model
+from largemargin.training._processes import on_first_process
+from largemargin.training._run_folder import CHECKPOINT, WEIGHTS, RunFolder
+
+_Tensors = dict[str, Tensor]
+
+
+def save_checkpoint(
+    file: Path, model: Model, optimizer: Optimizer, scaler: GradScaler, step: int, seconds: float
+) -> None:
+    """Write all that is needed to continue after ``step`` steps."""
+    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer/{index}/{k}": v for k, v in state.items() if v is not None}
+    for name, value in scaler.state_dict().items():
+        tensors[f"scaler/{name}"] = _scalar(value)
+    _save(file, {**tensors, "progress/step": _scalar(step), "progress/seconds": _scalar(seconds)})
+
+
+def load_checkpoint(
+    file: Path, model: Model, optimizer: Optimizer, scaler: GradScaler
+) -> tuple[int, float]:
+    """Restore a checkpoint, and return the steps and seconds that led to it."""
+    tensors = _load(file)
+    _fill(model, _part(tensors, "model"), file)
+    state = {}
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    for index, parameter in enumerate(parameters):
+        if saved := _part(tensors, f"optimizer/{index}"):
+            state[index] = {name: _laid_out_as(parameter, value) for name, value in saved.items()}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    scaler.load_state_dict({name: value.item() for name, value in _part(tensors, "scaler").items()})
+    return int(tensors["progress/step"]), float(tensors["progress/seconds"])
+
+
+def save_weights(file: Path, model: Model) -> None:
+    _save(file, model.state_dict())
+
+
+def load_weights(folder: RunFolder, model: Model) -> bool:
+    """Load a run's final weights, or else its last checkpoint's; return whether they are final."""
+    final = (folder.path / WEIGHTS).is_file()
+    file = folder.path / (WEIGHTS if final else CHECKPOINT)
+    if not file.is_file():
+        raise FileNotFoundError(f"{folder.path} has neither {WEIGHTS} nor {CHECKPOINT}")
+    _fill(model, _load(file) if final else _part(_load(file), "model"), file)
+    return final
+
+
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.int64 if isinstance(value, int) else torch.float64)
+
+
+def _laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:
+    # Fused optimisers walk a parameter and its state as flat memory, so the strides must match.
+    same_shape = value.ndim and value.shape == parameter.shape
+    return torch.empty_like(parameter).copy_(value) if same_shape else value
+
+
+def _part(tensors: _Tensors, name: str) -> _Tensors:
+    prefix = f"{name}/"
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def _save(file: Path, tensors: _Tensors) -> None:
+    def write() -> None:
+        # Copies, because safetensors refuses tensors that share memory.
+        layout = torch.contiguous_format
+        copies = {k: v.to("cpu", memory_format=layout, copy=True) for k, v in tensors.items()}
+        with replacing(file) as partial:
+            try:
+                save_file(copies, partial)
+            except SafetensorError as error:
+                raise OSError(f"cannot write {file}: {error}") from error
+
+    on_first_process(write)
+
+
+def _load(file: Path) -> _Tensors:
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from error
+
+
+def _fill(model: Model, tensors: _Tensors, file: Path) -> None:
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise ValueError(f"{file} does not fit the run's model: {error}") from error

@@ -1,0 +1,144 @@
+"""Running a trained model over samples: embeddings, predictions and scores."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from largemargin.evaluation import compare_all_pairs, read_pairs, verify_pairs
+from largemargin.head import Prediction
+from largemargin.training._batches import load_batches, ordered_rows
+from largemargin.training._data.samples import UNLABELLED, Samples
+from largemargin.training._model import Model
+
+DEFAULT_FARS = (1e-2, 1e-3, 1e-4)
+MOST_PAIRED_SAMPLES = 200_000
+_ROWS_PREDICTED = 4096
+
+
+@contextmanager
+def evaluating(model: Model) -> Iterator[None]:
+    """Put the model in eval mode, without gradients, for the length of the block."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def score_batches(model: Model, batches: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
+    """Return the mean loss and the error over batches of ``(inputs, labels)``."""
+    head, count, loss, wrong = model.head, 0, 0.0, 0
+    with evaluating(model):
+        for inputs, labels in batches:
+            features = model.embed(inputs.to(head.weight.device))
+            labels = labels.to(features.device)
+            counted = labels != head.ignore_index
+            mistaken = head.predict(features).classes[..., 0] != labels
+            rows, batch_loss = int(counted.sum()), head(features, labels)
+            count, wrong = count + rows, wrong + int((mistaken & counted).sum())
+            loss += float(batch_loss.sum()) * (rows if head.reduction == "mean" else 1)
+    divisor = max(count, 1)
+    return {"test_samples": count, "test_loss": loss / divisor, "test_error": wrong / divisor}
+
+
+def embed(model: Model, samples: Samples) -> Tensor:
+    """Return the embeddings ``(N, D)`` of samples, on the CPU and not normalised."""
+    weight = model.head.weight
+    embeddings = torch.empty(len(samples), model.head.in_features)
+    rows = ordered_rows(len(samples), model.image_format)
+    bar = tqdm(total=len(samples), desc="Embedding", delay=2, leave=False, disable=None)
+    with evaluating(model), bar:
+        batches = load_batches(samples, model.image_format, rows)
+        for batch_rows, (inputs, _) in zip(rows, batches, strict=True):
+            embeddings[batch_rows] = model.embed(inputs.to(weight.device)).float().cpu()
+            bar.update(len(batch_rows))
+    return embeddings
+
+
+def predict(model: Model, samples: Samples, k: int = 1) -> Prediction:
+    """Return each sample's ``k`` likeliest classes ``(N, k)``, and their probabilities."""
+    if not 1 <= k <= len(model.class_names):
+        raise ValueError(f"the model has {len(model.class_names)} classes; cannot list the top {k}")
+    return _classify(model, embed(model, samples), k)
+
+
+def evaluate(
+    model: Model,
+    samples: Samples,
+    *,
+    fars: Sequence[float] = DEFAULT_FARS,
+    pairs: str | Path | None = None,
+) -> dict[str, Any]:
+    """Score a model on labelled samples, whose classes it need not know.
+
+    Args:
+        model: A trained model.
+        samples: Their classes are matched to the model's by name.
+        fars: The false accept rates at which to report the true accept rate.
+        pairs: An LFW-style pairs file, to run its protocol too.
+
+    Returns:
+        ``accuracy`` over the ``known_samples``; ``eer``, ``tar_at_far`` and ``recall_at_1`` over
+        all pairs of samples; and ``pairs``. A figure that the samples cannot give is None.
+    """
+    if not all(0 < far <= 1 for far in fars):
+        raise ValueError(f"false accept rates must be above 0 and at most 1, got {list(fars)}")
+    samples = comparable(samples)
+    if pairs is not None:
+        listed = read_pairs(pairs)
+        first, second = listed.rows(list(samples.label_names), list(map(str, samples.names)))
+    embeddings = embed(model, samples)
+    labels = torch.from_numpy(samples.relabelled(model.class_names).labels)
+    known = labels != UNLABELLED
+    sizes = np.unique(samples.labels, return_counts=True)[1]
+    report: dict[str, Any] = {
+        "samples": len(samples),
+        "classes": len(sizes),
+        "known_samples": int(known.sum()),
+        **dict.fromkeys(("accuracy", "eer", "tar_at_far", "recall_at_1", "pairs")),
+    }
+    if known.any():
+        predicted = _classify(model, embeddings[known], k=1).classes[:, 0]
+        report["accuracy"] = (predicted == labels[known]).double().mean().item()
+    if len(sizes) > 1 and sizes.max() > 1:
+        compared = compare_all_pairs(embeddings.to(model.head.weight.device), samples.labels)
+        report["eer"], report["recall_at_1"] = compared.roc.eer, compared.recall_at_1
+        report["tar_at_far"] = {f"{far:g}": compared.roc.tar_at_far(far) for far in fars}
+    if pairs is not None:
+        result = verify_pairs(embeddings[first], embeddings[second], listed.same, listed.folds)
+        report["pairs"] = {
+            "count": len(first),
+            "folds": len(result.fold_accuracies),
+            "accuracy": result.accuracy,
+            "standard_error": result.standard_error,
+        }
+    return report
+
+
+def comparable(samples: Samples) -> Samples:
+    """Return the labelled samples, unless there are none or too many to compare in pairs."""
+    samples = samples.select(samples.labels != UNLABELLED)
+    if not samples:
+        raise ValueError("the data has no labels. Put each class's images in a subfolder.")
+    if len(samples) > MOST_PAIRED_SAMPLES:
+        raise ValueError(
+            f"comparing all pairs is limited to {MOST_PAIRED_SAMPLES:,} samples, "
+            f"got {len(samples):,}. Give a part of the data."
+        )
+    return samples
+
+
+def _classify(model: Model, embeddings: Tensor, k: int) -> Prediction:
+    with evaluating(model):
+        blocks = embeddings.split(_ROWS_PREDICTED)
+        parts = [model.head.predict(block.to(model.head.weight), k) for block in blocks]
+    return Prediction(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))

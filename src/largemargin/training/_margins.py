@@ -1,0 +1,74 @@
+"""Margins and lambda schedules, to and from the text of a command line or a run folder."""
+
+from dataclasses import astuple, fields
+from typing import Any
+
+from largemargin import margins
+from largemargin.annealing import InverseDecay, SelfPaced
+from largemargin.margins import Margin
+
+_MARGINS: dict[str, type[Margin]] = {
+    "lsoftmax": margins.LSoftmax,
+    "sphereface": margins.SphereFace,
+    "normface": margins.NormFace,
+    "cosface": margins.CosFace,
+    "arcface": margins.ArcFace,
+    "combined": margins.CombinedMargin,
+    "adaface": margins.AdaFace,
+    "magface": margins.MagFace,
+    "elasticface": margins.ElasticFace,
+}
+_SCHEDULES: dict[str, type] = {"self-paced": SelfPaced, "inverse": InverseDecay}
+
+
+def parse_anneal(text: str) -> float | InverseDecay | SelfPaced:
+    """Return the lambda schedule that a text stands for.
+
+    Args:
+        text: A number, ``self-paced[:MINIMUM]`` or ``inverse:BASE,GAMMA,POWER[,MINIMUM[,START]]``.
+
+    Example:
+        >>> parse_anneal("inverse:1000,0.12,1,5")
+        InverseDecay(base=1000.0, gamma=0.12, power=1.0, minimum=5.0, start=0)
+    """
+    name, _, arguments = text.strip().lower().partition(":")
+    try:
+        if name not in _SCHEDULES:
+            return float(text)
+        numbers = [float(number) for number in arguments.split(",") if arguments]
+        return _SCHEDULES[name](*(int(n) if n.is_integer() else n for n in numbers))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "anneal must be a number, self-paced[:MINIMUM] or "
+            f"inverse:BASE,GAMMA,POWER[,MINIMUM[,START]], got {text!r} ({error})"
+        ) from error
+
+
+def build_margin(name: str, options: dict[str, Any]) -> Margin:
+    if name == "softmax":
+        if options:
+            raise ValueError(f"the margin softmax has no settings, got {', '.join(options)}")
+        return margins.LSoftmax(m=1, anneal=0)
+    if name not in _MARGINS:
+        raise ValueError(f"margin must be one of softmax, {', '.join(_MARGINS)}, got {name!r}")
+    known = [setting.name for setting in fields(_MARGINS[name])]
+    if unknown := [option for option in options if option not in known]:
+        raise ValueError(f"{name} has no setting {unknown[0]}. It has {', '.join(known)}.")
+    if "anneal" in options:
+        options = {**options, "anneal": parse_anneal(str(options["anneal"]))}
+    try:
+        return _MARGINS[name](**options)
+    except TypeError as error:
+        raise ValueError(f"{name}: {error}") from error
+
+
+def complete_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return all of a margin's settings, so that a run does not depend on later defaults."""
+    margin = build_margin(name, options)
+    if name == "softmax":
+        return {}
+    options = {setting.name: getattr(margin, setting.name) for setting in fields(margin)}
+    for prefix, schedule in _SCHEDULES.items():
+        if isinstance(options.get("anneal"), schedule):
+            options["anneal"] = f"{prefix}:{','.join(map(repr, astuple(options['anneal'])))}"
+    return options

@@ -1,0 +1,174 @@
+"""The settings of a run, and how the ones left open are chosen from the data."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from largemargin.training._data.images import ImageFormat
+
+_FEATURE_BACKBONES = ("mlp", "linear")
+_OWN_BACKBONES = ("small", "paper-mnist", "paper-cifar10", *_FEATURE_BACKBONES)
+_CHOICES = {
+    "augment": ("none", "shift", "affine"),
+    "optimizer": ("nesterov", "sgd", "adamw"),
+    "precision": ("float32", "bfloat16", "float16"),
+}
+_LOWEST = {
+    **dict.fromkeys(("embedding_size", "epochs", "steps", "sub_centers"), 1),
+    **dict.fromkeys(("seed", "split_seed", "weight_decay"), 0),
+    "batch_size": 2,  # Batch normalisation needs two rows.
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides a run's result. None means: choose from the data.
+
+    The fields are the options of ``largemargin train``; docs/training.md gives their defaults.
+
+    Attributes:
+        margin: ``softmax``, or the lower-case name of a margin such as ``lsoftmax``.
+        margin_options: The margin's keyword arguments, with ``anneal`` written as text.
+        sub_centers: As in :class:`~largemargin.MarginHead`.
+        label_smoothing: As in :class:`~largemargin.MarginHead`.
+        sample_rate: As in :class:`~largemargin.MarginHead`.
+        backbone: ``small``, ``paper-mnist``, ``paper-cifar10``, ``mlp``, ``linear``, or the name
+            of a timm model.
+        pretrained: Whether a timm model starts from its published weights.
+        image_size: ``(height, width)`` that images are stretched to.
+        embedding_size: The number of features that reach the head.
+        epochs: Passes over the training samples. Give this or ``steps``.
+        steps: Optimiser steps in all.
+        batch_size: Samples a step, over all processes.
+        optimizer: ``nesterov`` or ``sgd`` (both with momentum 0.9), or ``adamw``.
+        lr: The peak learning rate.
+        lr_drops: Steps after which the rate falls tenfold. Empty: warm up, then cosine decay.
+        weight_decay: ``sgd`` and ``adamw`` spare biases and normalisation; ``nesterov`` does not.
+        augment: ``none``, ``shift`` or ``affine``. None of them mirrors.
+        mirror: Whether to flip half of the images left to right.
+        precision: ``float32``, or autocast to ``bfloat16`` or ``float16``.
+        seed: Seeds the weights, the order of samples and the augmentation.
+        test_fraction: As in :func:`load_splits`.
+        split_seed: As in :func:`load_splits`.
+        sharded: Whether ``torchrun``'s processes each hold a part of the head.
+    """
+
+    margin: str = "lsoftmax"
+    margin_options: dict[str, Any] = field(default_factory=dict)
+    sub_centers: int = 1
+    label_smoothing: float = 0.0
+    sample_rate: float = 1.0
+    backbone: str | None = None
+    pretrained: bool = False
+    image_size: tuple[int, int] | None = None
+    embedding_size: int | None = None
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    optimizer: str | None = None
+    lr: float | None = None
+    lr_drops: tuple[int, ...] = ()
+    weight_decay: float | None = None
+    augment: str | None = None
+    mirror: bool = False
+    precision: str | None = None
+    seed: int = 0
+    test_fraction: float | None = None
+    split_seed: int = 0
+    sharded: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("image_size", "lr_drops"):  # JSON returns tuples as lists.
+            if isinstance(getattr(self, name), list):
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+        for name, lowest in _LOWEST.items():
+            if (value := getattr(self, name)) is not None and not lowest <= value < 2**32:
+                raise ValueError(f"{name} must be from {lowest} to 2^32 - 1, got {value}")
+        if self.lr is not None and not 0 < self.lr < math.inf:
+            raise ValueError(f"lr must be positive, got {self.lr}")
+        if self.image_size is not None and not all(4 <= side <= 4096 for side in self.image_size):
+            raise ValueError(f"image_size must be from 4 to 4096 a side, got {self.image_size}")
+        if self.pretrained and not self.uses_timm:
+            raise ValueError("pretrained needs a timm model as the backbone, such as resnet18")
+
+    @property
+    def uses_timm(self) -> bool:
+        """Whether the backbone is one of timm's."""
+        return self.backbone not in (None, *_OWN_BACKBONES)
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        """Return a copy in which those of the named fields that are None have these values."""
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+def _paper(net: str, m: int, gamma: float, power: int, *drops: int, **extra: Any) -> dict[str, Any]:
+    return {
+        "backbone": net,
+        "margin_options": {"m": m, "anneal": f"inverse:1000,{gamma},{power}"},
+        "embedding_size": 512,
+        "steps": 30_000,
+        "batch_size": 128,
+        "optimizer": "sgd",
+        "lr": 0.1,
+        "lr_drops": drops,
+        "weight_decay": 5e-4,
+        "augment": "none",
+        "precision": "float32",
+        **extra,
+    }
+
+
+# The recipes of the authors' repository, github.com/wy1iu/LargeMargin_Softmax_Loss.
+PRESETS = {
+    "paper-mnist": _paper("paper-mnist", 4, 2.5e-5, 35, 5000, 7500, 10_000),
+    "paper-cifar10": _paper("paper-cifar10", 2, 2e-5, 45, 5000, 7500),
+    "paper-cifar10+": _paper(
+        "paper-cifar10", 2, 1e-5, 45, 8000, 12_000, augment="shift", mirror=True
+    ),
+}
+
+
+def resolve_inputs(settings: Settings, natural: ImageFormat | None) -> Settings:
+    """Choose the backbone and what concerns its input. ``natural`` is None for features."""
+    settings = settings.with_defaults(backbone="small" if natural else "mlp")
+    if (settings.backbone in _FEATURE_BACKBONES) != (natural is None):
+        held = "images" if natural else "feature vectors; use mlp or linear"
+        raise ValueError(f"the backbone {settings.backbone} does not suit data that holds {held}")
+    if natural is None:
+        if settings.image_size or settings.mirror or settings.augment not in (None, "none"):
+            raise ValueError("image_size, augment and mirror do not apply to feature vectors")
+        return settings.with_defaults(augment="none")
+    settings = settings.with_defaults(augment="affine")
+    if settings.uses_timm:
+        return settings
+    longest = max(natural.height, natural.width)
+    factor = min(max(longest, 16), 64) / longest
+    height, width = (max(4, round(side * factor)) for side in (natural.height, natural.width))
+    return settings.with_defaults(image_size=(height, width))
+
+
+def resolve_schedule(settings: Settings, samples: int) -> Settings:
+    """Choose the length, optimiser and rates for this many training samples."""
+    if settings.epochs is not None and settings.steps is not None:
+        raise ValueError("give epochs or steps, not both")
+    batch_size = settings.batch_size or (32 if settings.pretrained else 128)
+    batches = max(1, samples // batch_size)
+    steps = settings.steps
+    if steps is None and settings.epochs is not None:
+        steps = settings.epochs * batches
+    elif steps is None and settings.pretrained:
+        steps = max(10 * batches, 100)
+    elif steps is None:
+        steps = max(12 * batches, min(100 * batches, 2500), 300)
+    settings = replace(settings, batch_size=batch_size, steps=steps).with_defaults(
+        embedding_size=512 if settings.uses_timm else 128,
+        optimizer="adamw" if settings.uses_timm else "nesterov",
+    )
+    if settings.optimizer == "adamw":
+        return settings.with_defaults(lr=3e-4 if settings.pretrained else 1e-3, weight_decay=0.05)
+    # Decay acts through lr * weight_decay * steps, so a short run needs more of it.
+    decay = round(min(max(5 / steps, 5e-4), 5e-3), 5)
+    return settings.with_defaults(lr=0.01 if settings.pretrained else 0.1, weight_decay=decay)
