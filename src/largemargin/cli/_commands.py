@@ -16,7 +16,7 @@ from largemargin.cli._train import train
 from largemargin.evaluation import compare_all_pairs
 from largemargin.runs import load_run
 from largemargin.training import Model, RunFolder, Samples
-from largemargin.training._inference import DEFAULT_FARS, comparable
+from largemargin.training._inference import DEFAULT_FARS, MOST_PAIRED, labelled
 from largemargin.training._plots import save_figure
 from largemargin.training._run_folder import PICTURES
 
@@ -94,7 +94,9 @@ def _plot_run(run: str, folder: Path, source: dict[str, str]) -> None:
             return
         source["data"] = own
     model, samples, _ = _open(run, **source)
-    samples = comparable(samples)
+    samples = labelled(samples)
+    if len(samples) > MOST_PAIRED:
+        raise ValueError(f"plot compares at most {MOST_PAIRED:,} samples, got {len(samples):,}")
     embeddings, labels = training.embed(model, samples), torch.from_numpy(samples.labels)
     figure = training.plot_features(embeddings, labels, samples.class_names)
     _save(figure, folder / PICTURES["features"])

@@ -11,6 +11,7 @@ import numpy as np
 
 from largemargin.training import Samples
 from largemargin.training._files import replacing
+from largemargin.training._inference import MOST_PAIRED
 
 # A spreadsheet would run such a cell as a formula. A plain signed number is safe.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")
@@ -31,9 +32,10 @@ def check_output(out: str, overwrite: bool) -> Path:
 
 def write_npz(file: Path, samples: Samples, **arrays: Any) -> None:
     """Write arrays beside the samples' names and labels, all readable without pickle."""
-    labels = {"labels": samples.label_names.astype(str)} if samples.class_names else {}
+    if samples.class_names:
+        arrays["labels"] = samples.label_names.astype(str)
     with replacing(file) as partial, partial.open("wb") as stream:
-        np.savez(stream, names=samples.names.astype(str), **labels, **arrays)
+        np.savez(stream, names=samples.names.astype(str), **arrays)
     _log.info("Wrote %s samples to %s", f"{len(samples):,}", file)
 
 
@@ -75,7 +77,9 @@ def format_report(report: dict[str, Any]) -> str:
         known = f"{report['known_samples']:,} samples of known classes"
         lines["accuracy"] = f"{report['accuracy']:.2%} on {known}"
     if report["eer"] is None:
-        lines["EER"] = "none: it needs two classes, and two samples of one"
+        lines["EER"] = (
+            f"none: it needs two classes, two samples of one, and at most {MOST_PAIRED:,}"
+        )
     else:
         lines["EER"] = f"{report['eer']:.2%}"
         lines |= {f"TAR at FAR {far}": f"{tar:.2%}" for far, tar in report["tar_at_far"].items()}

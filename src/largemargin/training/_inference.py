@@ -17,7 +17,7 @@ from largemargin.training._data.samples import UNLABELLED, Samples
 from largemargin.training._model import Model
 
 DEFAULT_FARS = (1e-2, 1e-3, 1e-4)
-MOST_PAIRED_SAMPLES = 200_000
+MOST_PAIRED = 200_000
 _ROWS_PREDICTED = 4096
 
 
@@ -88,11 +88,11 @@ def evaluate(
 
     Returns:
         ``accuracy`` over the ``known_samples``; ``eer``, ``tar_at_far`` and ``recall_at_1`` over
-        all pairs of samples; and ``pairs``. A figure that the samples cannot give is None.
+        all pairs of up to 200,000 samples; and ``pairs``. A figure that cannot be had is None.
     """
     if not all(0 < far <= 1 for far in fars):
         raise ValueError(f"false accept rates must be above 0 and at most 1, got {list(fars)}")
-    samples = comparable(samples)
+    samples = labelled(samples)
     if pairs is not None:
         listed = read_pairs(pairs)
         first, second = listed.rows(list(samples.label_names), list(map(str, samples.names)))
@@ -109,7 +109,7 @@ def evaluate(
     if known.any():
         predicted = _classify(model, embeddings[known], k=1).classes[:, 0]
         report["accuracy"] = (predicted == labels[known]).double().mean().item()
-    if len(sizes) > 1 and sizes.max() > 1:
+    if len(sizes) > 1 and sizes.max() > 1 and len(samples) <= MOST_PAIRED:
         compared = compare_all_pairs(embeddings.to(model.head.weight.device), samples.labels)
         report["eer"], report["recall_at_1"] = compared.roc.eer, compared.recall_at_1
         report["tar_at_far"] = {f"{far:g}": compared.roc.tar_at_far(far) for far in fars}
@@ -124,17 +124,11 @@ def evaluate(
     return report
 
 
-def comparable(samples: Samples) -> Samples:
-    """Return the labelled samples, unless there are none or too many to compare in pairs."""
-    samples = samples.select(samples.labels != UNLABELLED)
-    if not samples:
+def labelled(samples: Samples) -> Samples:
+    """Return the samples that can be scored, of which there must be some."""
+    if not samples.class_names:
         raise ValueError("the data has no labels. Put each class's images in a subfolder.")
-    if len(samples) > MOST_PAIRED_SAMPLES:
-        raise ValueError(
-            f"comparing all pairs is limited to {MOST_PAIRED_SAMPLES:,} samples, "
-            f"got {len(samples):,}. Give a part of the data."
-        )
-    return samples
+    return samples.without_unlabelled("Leaving out samples without a class")
 
 
 def _classify(model: Model, embeddings: Tensor, k: int) -> Prediction:

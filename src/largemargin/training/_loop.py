@@ -27,7 +27,9 @@ from largemargin.training._run_folder import RunFolder
 
 _LOG_STEPS = 25
 _CHECKPOINT_SECONDS = 30.0
+_SAVING_SHARE = 0.05  # A large model is saved less often, to stay within this share of the time.
 _PICTURE_BATCHES = 40
+_UNTESTED: dict[str, Any] = {"test_samples": 0, "test_loss": None, "test_error": None}
 
 
 def fit(job: Job, folder: RunFolder, *, stop_after: int | None = None) -> dict[str, Any]:
@@ -118,7 +120,7 @@ class _Loop:
             "steps": self.step,
             "planned_steps": job.steps,
             "classes": len(job.model.class_names),
-            **(self.score or {"test_samples": 0, "test_loss": None, "test_error": None}),
+            **(self.score or _UNTESTED),
             "seconds": round(time.monotonic() - self.began, 1),
         }
         save_weights(path / files.WEIGHTS, job.model)
@@ -167,8 +169,7 @@ class _Loop:
     def _save(self) -> None:
         start = time.monotonic()
         save_checkpoint(self.checkpoint, *self.state, self.step, start - self.began)
-        # A large model is saved less often, so that saving takes under 5% of the time.
-        wait = max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - start))
+        wait = max(_CHECKPOINT_SECONDS, (time.monotonic() - start) / _SAVING_SHARE)
         self.saved_step, self.next_save = self.step, time.monotonic() + wait
 
     def _rewind(self) -> None:

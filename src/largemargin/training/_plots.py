@@ -115,7 +115,8 @@ def plot_features(embeddings: Tensor, labels: Tensor, class_names: Sequence[str]
         points, title = _project(embeddings[rows]), f"t-SNE of {embeddings.shape[1]}-D embeddings"
         axes.set(xticks=[], yticks=[])
     size = min(30, max(2, 6000 / max(len(rows), 1)))
-    dots = [axes.scatter(*points[(labels[rows] == c).numpy()].T, s=size, lw=0) for c in drawn]
+    groups = (points[(labels[rows] == index).numpy()] for index in drawn)
+    dots = [axes.scatter(group[:, 0], group[:, 1], s=size, linewidths=0) for group in groups]
     part = f", {len(drawn)} of {len(classes)} classes" if len(drawn) < len(classes) else ""
     axes.set_title(title + part)
     axes.set_aspect("equal", adjustable="datalim")

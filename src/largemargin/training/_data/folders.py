@@ -59,6 +59,8 @@ def _walk(
         return
     entries = _entries(folder)
     files = [entry.name for entry in entries if not entry.is_dir()]
+    if "run.json" in files and folder != top:  # A run's pictures are not a class.
+        return
     if not label and folder != top and any(map(is_image_name, files)):
         label = folder.relative_to(top).as_posix()
     prefix = str(folder / "_")[:-1]

@@ -1,11 +1,13 @@
 """A set of labelled inputs, in memory or on disk."""
 
 import hashlib
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +20,9 @@ UNLABELLED = -1
 _CACHE_BYTES = 512 * 2**20
 _FILES_PROBED = 1000
 _FILES_A_TASK = 32
+_FILES_WEIGHED = 32
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,12 +89,23 @@ class Samples:
         table = np.array([index.get(name, UNLABELLED) for name in self.class_names] + [UNLABELLED])
         return replace(self, labels=table[self.labels], class_names=list(class_names))
 
+    def without_unlabelled(self, warning: str) -> "Samples":
+        """Return the samples that have a label, and log the others' names after ``warning``."""
+        known = self.labels != UNLABELLED
+        if known.all():
+            return self
+        _log.warning("%s: %s.", warning, some_of([str(name) for name in self.names[~known]]))
+        return self.select(known)
+
     def fingerprint(self) -> str:
         """Return a digest of the labels and of the array or file names, wherever they lie."""
         digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
         digest.update("\0".join(self.class_names).encode(errors="surrogateescape"))
         if self.on_disk:
             digest.update("\0".join(self.names).encode(errors="surrogateescape"))
+            # Two data sets may well name their files alike.
+            for path in self.inputs[:: max(1, len(self) // _FILES_WEIGHED)]:
+                digest.update(b"%d," % Path(path).stat().st_size)
         else:
             digest.update(np.ascontiguousarray(self.inputs).data)
         return digest.hexdigest()[:32]

@@ -11,7 +11,7 @@ from largemargin.training._data.arrays import read_cifar, read_digits, read_idx,
 from largemargin.training._data.folders import read_folder
 from largemargin.training._data.images import is_image_name
 from largemargin.training._data.lists import read_list
-from largemargin.training._data.samples import UNLABELLED, Samples, some_of, sorted_classes
+from largemargin.training._data.samples import UNLABELLED, Samples, sorted_classes
 
 _DIGITS = "digits"
 _TEST_FRACTION = 0.2
@@ -54,7 +54,7 @@ def load_splits(
         split_seed: Chooses the samples to hold out.
     """
     train, test = _read_parts(data)
-    record = {
+    record: dict[str, Any] = {
         "path": _locate(data),
         "test_path": None if test_data is None else _locate(test_data),
         "fingerprint": train.fingerprint(),
@@ -81,8 +81,10 @@ def load_splits(
     classes = sorted_classes([train.class_names[i] for i in np.unique(train.labels) if i >= 0])
     if len(classes) < 2:
         raise ValueError(f"training needs at least 2 classes, but {data} has {classes}")
-    train = _labelled(train.relabelled(classes), "Not training on samples without a class")
-    test = _labelled(test.relabelled(classes), "Not testing on samples of no training class")
+    train = train.relabelled(classes).without_unlabelled("Not training on samples without a class")
+    test = test.relabelled(classes).without_unlabelled(
+        "Not testing on samples of no training class"
+    )
     return Splits(train, test if len(test) else None, record)
 
 
@@ -165,14 +167,6 @@ def _hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Sa
     spare = np.bincount(labels[~picked] + 1, minlength=len(samples.class_names) + 1) > 0
     held[by_class] = picked & spare[labels + 1] & (labels != UNLABELLED)
     return samples.select(~held), samples.select(held)
-
-
-def _labelled(samples: Samples, warning: str) -> Samples:
-    known = samples.labels != UNLABELLED
-    if known.all():
-        return samples
-    _log.warning("%s: %s.", warning, some_of([str(name) for name in samples.names[~known]]))
-    return samples.select(known)
 
 
 def _joined(train: Samples, test: Samples) -> Samples:

@@ -1,0 +1,155 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from toy_data import QUICK_OPTIONS, write_features, write_images
+
+from largemargin import CosFace, InverseDecay, LSoftmax, load_run
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_run_folder_is_complete(run):
+    assert set(contents(run)) == {
+        *("run.json", "metrics.csv", "summary.json", "features.png"),
+        *("checkpoint.safetensors", "weights.safetensors"),
+    }
+    assert json.loads((run / "summary.json").read_text())["test_error"] == 0
+    assert len({file.stat().st_mode for file in run.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "margin"),
+    [
+        ("--m 2 --anneal inverse:10,0.1,2", LSoftmax(2, InverseDecay(10, 0.1, 2))),
+        (
+            "--margin CosFace --m .2 --scale 8 --margin-option detach-margin=True",
+            CosFace(0.2, 8, detach_margin=True),
+        ),
+        ("--preset paper-cifar10 --m 3 --epochs 1", LSoftmax(3, InverseDecay(1000, 2e-5, 45))),
+    ],
+)
+def test_options_reach_the_margin(succeed, images, tmp_path, options, margin):
+    command = ["train", images, "--out", tmp_path, *options.split()]
+
+    succeed(*command, "--stop-after", 1)
+    succeed(*command, "--stop-after", 2, "--resume")
+
+    assert load_run(tmp_path).head.margin == margin
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--m 2.5", "m must be"),
+        ("--m four", "m must be"),
+        ("--margin arcfase", "must be one of softmax"),
+        ("--margin softmax --m 4", "has no settings"),
+        ("--scale 30", "lsoftmax has no setting scale"),
+        ("--anneal inverse:1000", "anneal must be"),
+        ("--epochs 0", "epochs must be"),
+        ("--epochs 2 --steps 5", "not both"),
+        ("--epochs two", "invalid int"),
+        ("--batch-size 1", "batch_size must be"),
+        ("--lr nan", "lr must be"),
+        ("--image-size 2", "image_size must be"),
+        ("--test-fraction 20", "test_fraction must be"),
+        ("--label-smoothing 2", "label_smoothing"),
+        ("--augment flip", "augment must be one of"),
+        ("--backbone mlp", "does not suit"),
+        ("--backbone hf-hub:some/model", "backbone"),
+        ("--pretrained", "needs a timm model"),
+        ("--preset paper", "preset must be one of"),
+        ("--device gpu", "cannot use the device gpu"),
+        ("--weights a.caffemodel", "only to a Caffe solver"),
+        ("--stop-after 0", "at least 1"),
+        ("--test-data nowhere", "no such file or folder: nowhere"),
+    ],
+)
+def test_mistake_is_one_line_and_costs_no_run(fail, images, run, tmp_path, options, message):
+    old = shutil.copytree(run, tmp_path / "run")
+
+    assert message in fail("train", images, "--out", old, "--overwrite", *options.split())
+    assert contents(old) == contents(run)
+
+
+def test_corrupt_image_is_named_before_anything_is_written(fail, tmp_path):
+    (write_images(tmp_path / "data") / "top" / "broken.png").write_bytes(b"\x89PNG")
+
+    assert "broken.png" in fail("train", tmp_path / "data", "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_run_is_replaced_only_on_request_and_only_its_own_files(
+    succeed, fail, images, run, tmp_path
+):
+    old = shutil.copytree(run, tmp_path / "run")
+    command = ["train", write_features(old / "my.npz"), "--out", old, *QUICK_OPTIONS]
+
+    assert "--overwrite" in fail(*command)
+    assert load_run(old).image_format is not None
+    succeed(*command, "--overwrite")
+
+    assert load_run(old).image_format is None
+    assert (old / "my.npz").exists()
+
+
+@pytest.mark.parametrize("name", ["metrics.csv", "run.json"])
+@pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
+def test_folder_that_is_not_a_run_is_left_alone(fail, images, tmp_path, name, flag):
+    (tmp_path / name).write_text("{}")
+
+    assert "not" in fail("train", images, "--out", tmp_path, flag)
+    assert contents(tmp_path) == {name: b"{}"}
+
+
+def test_run_inside_its_data_folder_does_not_become_a_class(succeed, tmp_path):
+    command = ["train", write_images(tmp_path), "--out", tmp_path / "run", *QUICK_OPTIONS]
+
+    assert "Paused after 4 of 30" in succeed(*command, "--resume", "--stop-after", 4)
+    assert "Trained 30" in succeed("train", "--out", tmp_path / "run", "--resume")
+
+
+@pytest.mark.parametrize("option", ["--m=3", "--lr=0.5", "--margin=arcface", "--epochs=2"])
+def test_resume_refuses_other_settings(fail, run, option):
+    assert "keeps its settings" in fail("train", "--out", run, "--resume", option)
+
+
+def test_solver_refuses_options_that_it_would_ignore(fail, tmp_path):
+    assert "--lr does not apply" in fail("train", "solver.prototxt", "--out", tmp_path, "--lr", 1)
+
+
+def test_missing_vision_extra_gives_its_install_line(fail, images, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+
+    line = fail("train", images, "--out", tmp_path, "--backbone", "resnet18")
+
+    assert 'pip install ".[vision]"' in line
+
+
+def run_python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+
+
+def test_missing_caffe_extra_gives_its_install_line():
+    result = run_python(
+        "import sys; sys.modules['google'] = None; from largemargin.cli import main;"
+        "main(['train', 'solver.prototxt', '--out', 'unused'])"
+    )
+
+    assert result.stderr.count('pip install ".[caffe]"') == 1
+    assert "Traceback" not in result.stderr
+
+
+def test_help_needs_neither_torch_nor_numpy():
+    result = run_python(
+        "import sys; sys.modules.update(torch=None, numpy=None); from largemargin.cli import main;"
+        "main(['train', '--help'])"
+    )
+
+    assert result.returncode == 0
+    assert "--anneal" in result.stdout

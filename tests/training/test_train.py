@@ -1,0 +1,140 @@
+import csv
+import json
+
+import pytest
+import torch
+from toy_data import CLASSES, QUICK
+
+from largemargin import ArcFace, InverseDecay, LSoftmax, load_run
+from largemargin.training import (
+    PRESETS,
+    RunFolder,
+    Settings,
+    TrainingFailedError,
+    load_samples,
+    train,
+)
+from largemargin.training._margins import _MARGINS
+
+pytestmark = pytest.mark.usefixtures("no_picture")
+
+
+def rows(run):
+    with (run / "metrics.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_defaults_learn_the_digits(tmp_path):
+    summary = train("digits", tmp_path, Settings(epochs=8))
+
+    assert summary["test_error"] < 0.05
+    assert summary == json.loads((tmp_path / "summary.json").read_text())
+    assert [int(row["step"]) for row in rows(tmp_path)] == list(range(1, 8 * 11 + 1))
+    assert float(rows(tmp_path)[-1]["test_error"]) == summary["test_error"]
+
+
+def test_metrics_follow_the_schedules(features, tmp_path):
+    options = {"anneal": "inverse:100,0.5,1,10"}
+    train(features, tmp_path, Settings(**QUICK, margin_options=options, lr=0.2, lr_drops=(10,)))
+
+    for step, row in enumerate(rows(tmp_path), 1):
+        assert float(row["lambda"]) == pytest.approx(max(10, 100 / (1 + 0.5 * step)), rel=1e-5)
+        assert float(row["lr"]) == pytest.approx(0.2 if step <= 10 else 0.02)
+        assert float(row["loss"]) > float(row["plain_loss"])
+
+
+@pytest.mark.parametrize("margin", ["softmax", *_MARGINS])
+def test_every_margin_trains_and_loads(features, tmp_path, margin):
+    summary = train(features, tmp_path, Settings(**{**QUICK, "steps": 60}, margin=margin, lr=0.02))
+
+    assert summary["test_error"] < 0.2
+    assert load_run(tmp_path).class_names == ["0", "1", "2", "3"]
+
+
+def test_run_records_the_margins_defaults(features, tmp_path):
+    train(features, tmp_path, Settings(**QUICK, margin="arcface", margin_options={"m": 0.2}))
+
+    assert RunFolder.open(tmp_path).settings["margin_options"]["scale"] == 64
+    assert load_run(tmp_path).head.margin == ArcFace(0.2)
+
+
+def test_seed_alone_decides_the_result(images, tmp_path):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        torch.rand(seed)
+        before = torch.get_rng_state()
+        train(images, tmp_path / name, Settings(**QUICK, seed=seed))
+        assert torch.equal(torch.get_rng_state(), before)
+
+    assert rows(tmp_path / "a") == rows(tmp_path / "b") != rows(tmp_path / "c")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_streaming_from_disk_equals_training_from_memory(images, tmp_path, monkeypatch, workers):
+    train(images, tmp_path / "memory", Settings(**QUICK))
+    monkeypatch.setattr("largemargin.training._data.samples._CACHE_BYTES", 0)
+
+    train(images, tmp_path / "disk", Settings(**QUICK), workers=workers)
+
+    assert rows(tmp_path / "disk") == rows(tmp_path / "memory")
+
+
+def test_paper_preset_is_the_authors_recipe(images, tmp_path):
+    summary = train(images, tmp_path, Settings(**PRESETS["paper-mnist"]), stop_after=1)
+
+    model = load_run(tmp_path)
+    widths = [m.out_channels for m in model.modules() if isinstance(m, torch.nn.Conv2d)]
+    assert widths == [64] * 4 + [128] * 3 + [256] * 3
+    assert model.head.margin == LSoftmax(4, InverseDecay(1000, 0.000025, 35))
+    assert (summary["finished"], summary["planned_steps"]) == (False, 30_000)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_timm_backbones_train_at_any_size(images, tmp_path, name):
+    pytest.importorskip("timm")
+    train(images, tmp_path, Settings(**QUICK, backbone=name, image_size=(32, 48)), stop_after=2)
+
+    assert load_run(tmp_path)(torch.zeros(2, 3, 32, 48)).shape == (2, len(CLASSES))
+
+
+def test_pretrained_weights_are_fetched_once_and_keep_their_scaling(images, tmp_path, monkeypatch):
+    timm = pytest.importorskip("timm")
+    create, asked = timm.create_model, []
+
+    def create_offline(name, pretrained, **options):
+        asked.append(pretrained)
+        return create(name, pretrained=False, **options)
+
+    monkeypatch.setattr(timm, "create_model", create_offline)
+    settings = Settings(**QUICK, backbone="test_resnet", pretrained=True, image_size=(16, 16))
+    train(images, tmp_path, settings, stop_after=1)
+
+    mean = load_run(tmp_path).preprocess.mean.flatten() / 255
+    assert mean.tolist() == pytest.approx(timm.get_pretrained_cfg("test_resnet").mean)
+    assert asked == [True, False]
+
+
+def test_loaded_run_exports_with_any_batch_size(images, tmp_path):
+    train(images, tmp_path, Settings(**QUICK))
+    model, (samples, _) = load_run(tmp_path), load_samples(images)
+    pixels = samples.read(range(30), model.image_format)
+
+    batch = {0: torch.export.Dim("batch")}
+    exported = torch.export.export(model, (pixels[:2],), dynamic_shapes=(batch,)).module()
+
+    torch.testing.assert_close(exported(pixels), model(pixels))
+    assert exported(pixels).argmax(1).tolist() == samples.labels.tolist()
+
+
+def test_divergence_stops_the_run_and_keeps_finite_weights(features, tmp_path):
+    with pytest.raises(TrainingFailedError, match=r"loss became.*learning rate.*holds step 0"):
+        train(features, tmp_path, Settings(**QUICK, lr=1e12))
+
+    assert all(value.isfinite().all() for value in load_run(tmp_path).state_dict().values())
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_collapse_under_the_pure_loss_blames_the_margin(tmp_path):
+    settings = Settings(margin_options={"anneal": 0}, steps=1000, batch_size=16)
+
+    with pytest.raises(TrainingFailedError, match=r"collapsed.*margin is probably too strong"):
+        train("digits", tmp_path, settings)
