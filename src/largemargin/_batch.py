@@ -61,4 +61,7 @@ def read_labels(labels: Tensor, num_classes: int, ignore_index: int) -> Labels:
     ignored = labels == ignore_index
     index = labels.masked_fill(ignored, 0)
     check_range("labels", index, num_classes - 1, f" or equal ignore_index ({ignore_index})")
-    return Labels(~ignored, index, labels.masked_fill(ignored, -1))
+    if torch.compiler.is_compiling():
+        # The graph may look a label up before it checks it, and fail with a message of its own.
+        index = index.clamp(0, num_classes - 1)
+    return Labels(~ignored, index, index.masked_fill(ignored, -1))

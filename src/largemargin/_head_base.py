@@ -25,6 +25,7 @@ class HeadBase(nn.Module):
     step: Tensor
     margin_state: Tensor | None
     class_weight: Tensor | None
+    _compiled_stats: Tensor
 
     def __init__(
         self,
@@ -67,7 +68,10 @@ class HeadBase(nn.Module):
                 check_number("class_weight", bound.item())
             class_weight = class_weight.detach().to(self.weight.device, copy=True)
         self.register_buffer("class_weight", class_weight)
-        self._record: Record | None = None
+        # An eager step leaves a record, which costs nothing. A graph may only write to a buffer.
+        self._record: tuple[Record | None, int | None] = (None, None)
+        summary = torch.empty(len(Stats._fields), dtype=torch.float32, device=device)
+        self.register_buffer("_compiled_stats", summary, persistent=False)
         self._size_names: tuple[str, ...] = ()
         self.margin = margin
         self.reset_parameters()
@@ -98,12 +102,18 @@ class HeadBase(nn.Module):
 
     def stats_tensor(self) -> Tensor:
         """Return the fields of `stats` as one tensor on the head's device, without a sync."""
-        return summarize(self._record, self.step.device)
+        record, version = self._record
+        eager = summarize(record, self.step.device).to(self.step.device)
+        if version == self._compiled_stats_version():
+            return eager
+        return torch.where(self._compiled_stats.isnan().all(), eager, self._compiled_stats)
 
     def reset_parameters(self) -> None:
         """Draw He ("msra") weights, ``N(0, 2 / in_features)``, and restart the margin."""
         nn.init.normal_(self.weight, std=math.sqrt(2 / self.in_features), generator=self._rng())
         self.step.zero_()
+        self._compiled_stats.fill_(torch.nan)
+        self._record = (None, None)
         self.margin_state = self._initial_state(self.margin)
 
     def extra_repr(self) -> str:
@@ -175,8 +185,10 @@ class HeadBase(nn.Module):
 
     def _finish(self, outcome: Outcome, progress: Progress) -> Tensor:
         """Keep a training batch's statistics, and have its backward pass count as a step."""
-        if outcome.record is not None:
-            self._record = outcome.record
+        if outcome.record is not None and torch.compiler.is_compiling():
+            self._compiled_stats.copy_(summarize(outcome.record, self.step.device))
+        elif outcome.record is not None:
+            self._record = (outcome.record, self._compiled_stats_version())
         if progress.step is None:
             return outcome.value
         buffers, values = [self.step], [progress.step + 1]
@@ -184,6 +196,9 @@ class HeadBase(nn.Module):
             buffers.append(self.margin_state)
             values.append(outcome.state)
         return write_after_backward(outcome.value, buffers, values)
+
+    def _compiled_stats_version(self) -> int:
+        return 0 if self._compiled_stats.is_inference() else self._compiled_stats._version
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HeadBase":
         before = dict(self._buffers)
@@ -193,7 +208,8 @@ class HeadBase(nn.Module):
             original = before[name]
             if original is not None and buffer.is_floating_point() and buffer.itemsize < 4:
                 self._buffers[name] = original.to(buffer.device)
-        # No checkpoint holds these, so they must outlive `to_empty`.
+        # No checkpoint holds these, so they must be right after `to_empty` too.
+        self._compiled_stats = torch.full_like(self._compiled_stats, torch.nan)
         for name, values in self.margin._class_sizes().items():
             self._buffers[_SIZE_PREFIX + name] = values.to(self.step.device, copy=True)
         return self

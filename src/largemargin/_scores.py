@@ -43,7 +43,9 @@ def measure(features: Tensor, rows: Tensor, margin: Margin, sub_centers: int) ->
     """Measure features (B, D) against their labels' rows (..., B, D) or (..., B, K, D)."""
     if sub_centers > 1:
         nearest = nearest_centre(features, rows, margin)
-        rows = rows.take_along_dim(nearest[..., None, None], dim=-2).squeeze(-2)
+        # `take_along_dim` would tie a compiled graph to one batch size.
+        index = nearest[..., None, None].expand(*nearest.shape, 1, rows.shape[-1])
+        rows = rows.gather(-2, index).squeeze(-2)
     dot = (features * rows).sum(-1)
     feature_norm, weight_norm = vector_norm(features, dim=-1), vector_norm(rows, dim=-1)
     feature_divisor, weight_divisor = as_divisor(feature_norm), as_divisor(weight_norm)

@@ -40,12 +40,15 @@ class Record(NamedTuple):
 
 def summarize(record: Record | None, device: torch.device) -> Tensor:
     """Return the fields of `Stats` as one tensor, without waiting for the device."""
+    device = device if record is None else record.cos.device
     dtype = torch.float32 if device.type == "mps" else torch.float64
     if record is None:
         return torch.full((len(Stats._fields),), torch.nan, dtype=dtype, device=device)
     weights, strength, log_odds, cos, feature_norm = record
     cos = cos.to(dtype)
     angle = cos.clamp(-1, 1).acos()
-    rows = torch.stack([torch.ones_like(cos) * strength, F.softplus(-log_odds), angle, feature_norm])
+    rows = torch.stack(
+        [torch.ones_like(cos) * strength, F.softplus(-log_odds), angle, feature_norm]
+    )
     means = torch.where(weights > 0, rows * weights, 0).flatten(1).sum(1) / weights.sum(dtype=dtype)
     return torch.cat([means[:1], 1 / means[:1] - 1, means[1:]])

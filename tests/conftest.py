@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    # Triton reads this as it defines each kernel, so it must be set before any is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["plain", "blocked", "triton"])
+def backend(request):
+    """Each back end in turn. Triton's makes the GPU the default device, if there is one."""
+    if request.param == "triton":
+        request.getfixturevalue("triton_device")
+    return request.param
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        torch.set_default_device("cuda")
+    else:
+        from interpreter import mend_bfloat16
+
+        mend_bfloat16(monkeypatch)
+    yield torch.get_default_device()
+    torch.set_default_device(None)
