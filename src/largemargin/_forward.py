@@ -1,4 +1,4 @@
-"""The three things a head computes, from checked settings: the loss, the logits, the top classes."""
+"""What a head computes from checked settings: the loss, the logits and the top classes."""
 
 from typing import NamedTuple
 
@@ -107,11 +107,16 @@ def _plain_logits(rows: Tensor, features: Tensor, weight: Tensor, options: Optio
         return plain_logits(scaled, weight, spec.unit_weight, spec.sub_centers, spec.dtype)
 
 
+def check_k(k: int, num_classes: int) -> int:
+    if check_integer("k", k, minimum=1) > num_classes:
+        raise ValueError(f"k must be at most num_classes ({num_classes}), got {k}.")
+    return int(k)
+
+
 def find_top_classes(
     rows: Tensor, weight: Tensor, k: int, options: Options, spec: Spec
 ) -> TopClasses:
-    if check_integer("k", k, minimum=1) > options.num_classes:
-        raise ValueError(f"k must be at most num_classes ({options.num_classes}), got {k}.")
+    k = check_k(k, options.num_classes)
     with torch.no_grad(), without_autocast(weight):
         return top_classes(scale_features(rows, options.margin), weight, k, spec)
 

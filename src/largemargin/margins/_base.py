@@ -19,7 +19,8 @@ class Margin(ABC):
     Write `apply`, and the margin runs on every back end, with every loss option. Two attributes
     say what the other logits are. With a ``scale`` field, features are set to that length;
     without one they keep their own. Weights are set to length 1 unless the class sets
-    ``normalize_weight = False``.
+    ``normalize_weight = False``. A class that draws random numbers sets ``is_random = True``, so
+    that the ranks of a sharded head draw the same ones.
 
     Args:
         warmup_steps: Grow the margin linearly from nothing over this many training steps.
@@ -37,6 +38,7 @@ class Margin(ABC):
     """
 
     normalize_weight: ClassVar[bool] = True
+    is_random: ClassVar[bool] = False
     warmup_steps: int = field(default=0, kw_only=True)
     detach_margin: bool = field(default=False, kw_only=True)
 

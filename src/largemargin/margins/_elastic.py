@@ -1,6 +1,7 @@
 """Margins drawn at random: ElasticFace."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ class ElasticFace(Margin):
         plus: Give the largest draws to the rows furthest from their class (ElasticFace+).
     """
 
+    is_random: ClassVar[bool] = True
     m: float | Tensor | None = None
     scale: float = 64.0
     std: float | None = None

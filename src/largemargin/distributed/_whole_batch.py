@@ -1,0 +1,73 @@
+"""Giving every rank the whole batch, and each rank's features their gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from largemargin._batch import Batch
+from largemargin.distributed._agreement import Call
+from largemargin.distributed._ranks import Ranks, pack, unpack
+
+
+def gather_batch(
+    batch: Batch, weight: Tensor, ranks: Ranks, calls: list[Call], feature_grad_factor: int
+) -> tuple[Batch, Tensor]:
+    """Return all ranks' rows, and the weight to score them with. One collective each way."""
+    features, labels, share = batch
+    mixed = any(call.mixed for call in calls)
+    if share is None:
+        # Where only some ranks mix, the others' rows mix with nothing.
+        share = features.new_zeros(len(features))
+        labels = labels.expand(2 if mixed else 1, -1)
+    tables = [features.detach(), labels.T, share.detach().unsqueeze(1)]
+    counts = [call.rows for call in calls]
+    all_features, all_labels, all_shares = unpack(ranks.gather(pack(tables), counts), tables)
+    if any(call.features_need_grad for call in calls) and not features.requires_grad:
+        features = features.detach().requires_grad_()  # Every rank must take part in backward.
+    all_features, weight = _ReturnGradients.apply(
+        features, weight, [all_features], ranks, counts, feature_grad_factor
+    )
+    if mixed:
+        return Batch(all_features, all_labels.T.contiguous(), all_shares.squeeze(1)), weight
+    return Batch(all_features, all_labels.squeeze(1), None), weight
+
+
+class _ReturnGradients(torch.autograd.Function):
+    # The weight passes through too, so that backward sees both gradients at once.
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, gathered: list[Tensor], *settings: Any
+    ) -> tuple[Tensor, Tensor]:
+        ctx.settings, ctx.like = settings, features.new_empty(0)
+        outputs = gathered[0].detach(), weight.detach()
+        needs = ctx.needs_input_grad[:2]
+        ctx.mark_non_differentiable(
+            *(x for x, need in zip(outputs, needs, strict=True) if not need)
+        )
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad_features: Tensor | None, grad_weight: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        ranks, counts, factor = ctx.settings
+        values = grad_weight
+        if grad_weight is not None and grad_weight.is_sparse:
+            values = grad_weight._values()
+        # `GradScaler` looks only at its own rank's gradients. This is NaN if the shard's has
+        # overflowed and else 0, and adding it everywhere makes all ranks skip the step together.
+        alarm = (ctx.like if values is None else values).sum(dtype=ctx.like.dtype) * 0
+        if grad_features is None:
+            alarm = ranks.reduce_(alarm)
+        else:
+            row = alarm.expand(1, grad_features.shape[1])
+            rows = torch.cat([x for part in grad_features.split(counts) for x in (part, row)])
+            total = ranks.return_to_owners(rows, [count + 1 for count in counts]).sum(0)
+            alarm = total[-1, 0]
+            grad_features = total[:-1] * (factor + alarm)
+        if values is not None:
+            values[:1, :1].add_(alarm)
+        return grad_features, grad_weight, None, None, None, None
