@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -41,3 +42,20 @@ def build(tmp_path, write_weights):
         return load(tmp_path / "net.prototxt", weights and write_weights(weights), **options)
 
     return build
+
+
+@pytest.fixture
+def example(nets, tmp_path):
+    """Copy a net's folder, replace some text in its prototxt files, and return its solver."""
+
+    def copy(name, edits=None):
+        folder = shutil.copytree(nets / name, tmp_path / name)
+        texts = {path: " ".join(path.read_text().split()) for path in folder.glob("*.prototxt")}
+        for old, new in (edits or {}).items():
+            assert any(old in text for text in texts.values())
+            texts = {path: text.replace(old, new) for path, text in texts.items()}
+        for path, text in texts.items():
+            path.write_text(text)
+        return folder / "solver.prototxt"
+
+    return copy

@@ -22,11 +22,6 @@ def loss(settings="", bottom="a"):
     return layer("SoftmaxWithLoss", settings, name="loss", bottom=f"{bottom} label")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def pool_by_hand(image, method, kernel, stride, pad):
     """Caffe rounds the size up, and averages over a window cut off at the padding's end."""
 

@@ -1,15 +1,15 @@
 """Runs the nets, weights and solvers of the original Caffe layers, without Caffe."""
 
-try:
+from largemargin._extras import needs_extra
+
+with needs_extra("caffe", "largemargin.caffe"):
     import google.protobuf  # noqa: F401
     import lmdb  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        f"Reading Caffe's files needs the 'caffe' extra ({error}). "
-        'In a clone of largemargin, run: pip install ".[caffe]"'
-    ) from error
 
+from largemargin.caffe._lmdb import read_lmdb
 from largemargin.caffe._load import load
+from largemargin.caffe._model import rebuild_model
 from largemargin.caffe._net import Net
+from largemargin.caffe._train import resume_solver, train_solver
 
-__all__ = ["Net", "load"]
+__all__ = ["Net", "load", "read_lmdb", "rebuild_model", "resume_solver", "train_solver"]

@@ -120,13 +120,3 @@ def _tensor(blob: Message) -> Tensor:
     if len(values) != math.prod(shape) or min(shape, default=1) < 1:
         raise ValueError(f"a blob of shape {shape} holds {len(values)} values. It is damaged.")
     return torch.from_numpy(values.astype(dtype, copy=False)).reshape(shape)
-
-
-def find_file(name: str, solver_folder: Path) -> Path:
-    """Resolve a path from the working folder, as Caffe does, and else from the solver's."""
-    if not name:
-        raise ValueError("its source is not given.")
-    for path in (Path(name), solver_folder / name):
-        if path.exists():
-            return path
-    raise ValueError(f"{name} is in neither the working folder nor the solver's ({solver_folder}).")

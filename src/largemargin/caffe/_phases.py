@@ -10,7 +10,7 @@ def select_phase(net: Message, phase: str, *solver_states: Message) -> Message:
     """Return the net as ``phase`` sees it: no rules, and one source layer, which comes first."""
     state = NetMessage().state
     for settings in (net.state, *solver_states):
-        state.MergeFrom(settings)
+        state.MergeFromString(settings.SerializeToString())  # Their classes differ.
     state.phase = phase
 
     selected = NetMessage(name=net.name)

@@ -151,8 +151,8 @@ def roc_from_counts(scores: NDArray, same: NDArray, different: NDArray) -> Roc:
             "Verification needs both same-class and different-class pairs, "
             f"got {same.sum()} and {different.sum()}."
         )
-    return Roc(
-        thresholds=np.append(np.inf, scores[::-1]),
-        true_accepts=np.append(0, same[::-1]).cumsum(),
-        false_accepts=np.append(0, different[::-1]).cumsum(),
-    )
+    # Filled in place: with millions of scores, fresh memory costs more than the sums.
+    accepts = np.zeros((2, len(scores) + 1), dtype=np.int64)
+    for counts, totals in zip((same, different), accepts, strict=True):
+        counts[::-1].cumsum(out=totals[1:])
+    return Roc(np.concatenate(([np.inf], scores[::-1])), *accepts)

@@ -1,0 +1,94 @@
+"""A solver's nets as the model of a run."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from largemargin.caffe._build import Assembly, Weights, assemble
+from largemargin.caffe._files import naming_layer
+from largemargin.caffe._modules import SoftmaxHead
+from largemargin.caffe._net import Net
+from largemargin.caffe._plan import Plan
+from largemargin.caffe._protobuf import Message
+from largemargin.caffe._transform import Transform
+from largemargin.training import ImageFormat, Model, RunFolder
+
+
+class Objective(nn.Module):
+    """The TRAIN net's loss on raw pixels."""
+
+    def __init__(self, transform: Transform, net: Net) -> None:
+        super().__init__()
+        self.transform, self.net = transform, net
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        return self.net(self.transform(pixels), labels)
+
+
+def rebuild_model(folder: RunFolder) -> Model:
+    """Return a Caffe run's model from its folder alone, ready for the checkpoint's weights."""
+    plan, image_format = Plan.from_settings(folder.settings), folder.image_format
+    assert image_format is not None
+    transform = make_transform(plan.test_source, image_format, None, random=False)
+    net = classifier(plan.train_net, "TRAIN", {}, transform.output_shape).net
+    return as_model(net, transform, folder.class_names, image_format)
+
+
+def make_transform(
+    source: Message, image_format: ImageFormat, mean: Tensor | None, *, random: bool
+) -> Transform:
+    """Return a data layer's transform. ``mean`` is its mean image, if it has one."""
+    with naming_layer(source):
+        transform = Transform(source.transform_param, image_format, random=random)
+    if mean is not None:
+        transform.mean.copy_(mean)
+    return transform
+
+
+def classifier(net: Message, phase: str, weights: Weights, shape: tuple[int, ...]) -> Assembly:
+    """Assemble a net so that it has a head, with one row of features for each image."""
+    assembly = assemble(net, phase, weights, shape)
+    built, sizes = assembly.net, [size or 0 for size in assembly.output_shape[1:]]
+    classes = built.head.num_classes if built.head else sizes[built.loss_settings.axis - 1]
+    if math.prod(sizes) != classes:
+        raise ValueError(f"an image has one label, but the {phase} net's output is {sizes}.")
+    if len(sizes) > 1:
+        built.backbone = nn.Sequential(built.backbone, nn.Flatten())
+    if built.head is None:
+        # The backbone ends in the logits, as after global pooling, so the head passes them on.
+        identity = nn.Linear(classes, classes, bias=False).requires_grad_(False)
+        identity.weight.copy_(torch.eye(classes))
+        built.head = SoftmaxHead(identity, built.loss_settings.ignore_label)
+    return assembly
+
+
+def as_model(
+    net: Net, transform: Transform, class_names: list[str], image_format: ImageFormat
+) -> Model:
+    """Return the run's view of a net that :func:`classifier` made."""
+    assert net.head is not None
+    return Model(
+        transform, net.backbone, net.head, class_names=class_names, image_format=image_format
+    )
+
+
+def check_same_layers(train: Net, test_net: Message, shape: tuple[int, ...]) -> None:
+    """Refuse a TEST net that is not the TRAIN net in eval mode, since a run has one model."""
+    with torch.device("meta"):
+        test = classifier(test_net, "TEST", {}, shape).net
+    if differences := _outline(train) ^ _outline(test):
+        raise ValueError(
+            "the TEST net may differ from the TRAIN net only in its data, dropout, statistics "
+            f"and margin, but these differ: {sorted({name for name, _ in differences})}."
+        )
+
+
+def _outline(net: Net) -> set[tuple[str, str]]:
+    assert net.head is not None
+    layers = {
+        (name, repr(module))
+        for name, module in net.backbone.named_modules()
+        if not isinstance(module, nn.Dropout) and not list(module.children())
+    }
+    return layers | {("the classifier", str([blob.shape for blob in net.head.parameters()]))}
