@@ -8,8 +8,9 @@ from torch.linalg import vector_norm
 
 from largemargin.margins import Margin
 from largemargin.margins._target import Geometry
+from largemargin.ops.geometry import measure_pairs, with_length
 from largemargin.ops.rivals import score_rivals
-from largemargin.ops.spec import Problem, Spec, as_divisor, unit_rows
+from largemargin.ops.spec import Problem, Spec, as_divisor
 
 
 class Scores(NamedTuple):
@@ -22,7 +23,7 @@ class Scores(NamedTuple):
 
 def scale_features(features: Tensor, margin: Margin) -> Tensor:
     """Return the features whose products with the (unit) weights are the plain logits."""
-    return features if margin.scale is None else unit_rows(features) * margin.scale
+    return features if margin.scale is None else with_length(features, margin.scale)
 
 
 def score(problem: Problem, spec: Spec, margin: Margin) -> Scores:
@@ -46,22 +47,12 @@ def measure(features: Tensor, rows: Tensor, margin: Margin, sub_centers: int) ->
         # `take_along_dim` would tie a compiled graph to one batch size.
         index = nearest[..., None, None].expand(*nearest.shape, 1, rows.shape[-1])
         rows = rows.gather(-2, index).squeeze(-2)
-    dot = (features * rows).sum(-1)
-    feature_norm, weight_norm = vector_norm(features, dim=-1), vector_norm(rows, dim=-1)
-    feature_divisor, weight_divisor = as_divisor(feature_norm), as_divisor(weight_norm)
-    along = dot / weight_divisor
-    cos = along / feature_divisor
-
-    def measure_sin() -> Tensor:
-        across = features.addcmul(rows, (along / weight_divisor).unsqueeze(-1), value=-1)
-        return (vector_norm(across, dim=-1) / feature_divisor).masked_fill(feature_norm == 0, 1)
-
+    dot, cos, sin, feature_norm, weight_norm = measure_pairs(features, rows)
     if margin.scale is None:
-        plain = along if margin.normalize_weight else dot
+        plain = dot / as_divisor(weight_norm) if margin.normalize_weight else dot
     else:
-        plain = margin.scale * (cos if margin.normalize_weight else dot / feature_divisor)
-    lengths = feature_norm if rows.ndim == 2 else feature_norm.expand_as(cos)
-    return Geometry(plain, cos, lengths, weight_norm, measure_sin)
+        plain = margin.scale * (cos if margin.normalize_weight else dot / as_divisor(feature_norm))
+    return Geometry(plain, cos, sin, feature_norm, weight_norm)
 
 
 def nearest_centre(features: Tensor, centres: Tensor, margin: Margin) -> Tensor:

@@ -18,7 +18,7 @@ def combine_scores(scores: Scores, owned: Tensor, num_scored: int, ranks: Ranks)
     """
     geometry, rivals = scores.geometry, scores.rivals
     peak = ranks.reduce_(rivals.detach().clone(), dist.ReduceOp.MAX)
-    measures = torch.stack([*geometry[:4], geometry.measure_sin()])
+    measures = torch.stack(geometry)
     parts = [
         torch.where(owned, measures, 0),
         (rivals - peak).exp(),
@@ -28,9 +28,8 @@ def combine_scores(scores: Scores, owned: Tensor, num_scored: int, ranks: Ranks)
     sums = _Sum.apply(torch.cat([part.flatten() for part in parts]), ranks)
     flat = sums.split([part.numel() for part in parts])
     measures, total, logit_sum, weight_sum = map(Tensor.view_as, flat, parts)
-    plain, cos, feature_norm, weight_norm, sin = measures.unbind()
     return Scores(
-        Geometry(plain, cos, feature_norm, weight_norm, lambda: sin),
+        Geometry(*measures.unbind()),
         peak + total.log(),
         logit_sum,
         None if scores.weight_sum is None else weight_sum,

@@ -12,9 +12,9 @@ class Geometry(NamedTuple):
 
     plain: Tensor  # The margin-free logit.
     cos: Tensor
+    sin: Tensor
     feature_norm: Tensor
     weight_norm: Tensor
-    measure_sin: Callable[[], Tensor]  # Costs passes over (B, D), and many margins do without.
 
 
 class Target:
@@ -24,6 +24,7 @@ class Target:
 
     Attributes:
         cos: The cosine of the angle between the feature and its label's weight.
+        sin: The sine, from the perpendicular part: exact even where the cosine rounds to 1.
         feature_norm: The length of the feature, before any normalisation.
         weight_norm: The length of the label's weight, likewise.
         state: The margin's running statistics, or None. See `Margin.initial_state`.
@@ -39,22 +40,14 @@ class Target:
         training: bool,
     ) -> None:
         self.cos = geometry.cos
+        self.sin = geometry.sin
         self.feature_norm = geometry.feature_norm
         self.weight_norm = geometry.weight_norm
         self.state = state
         self.training = training
-        self._measure_sin = geometry.measure_sin
-        self._sin: Tensor | None = None
         self._look_up = look_up
         self._warmup = warmup
         self._warmed_up = False
-
-    @property
-    def sin(self) -> Tensor:
-        """The sine, from the perpendicular part: exact even where the cosine rounds to 1."""
-        if self._sin is None:
-            self._sin = self._measure_sin()
-        return self._sin
 
     @property
     def angle(self) -> Tensor:

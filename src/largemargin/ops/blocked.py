@@ -1,15 +1,16 @@
 """The rivals op in PyTorch ops, a cache-sized block of classes at a time. Runs on any device.
 
 A block's logits are laid out (classes, B), so that a block of the weight and of its gradient is
-used where it lies. Logits are kept for backward while the budget lasts, and recomputed after.
+used where it lies. Blocks are kept for backward while the budget lasts, and recomputed after.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from largemargin.ops.products import large_empty, linear, sum_of_outer_products
+from largemargin.ops.products import large_empty, write_linear
 from largemargin.ops.spec import Layout, Problem, Spec, as_divisor, no_rival
 
 _CPU_BLOCK_LOGITS = 2**19
@@ -39,12 +40,23 @@ def inverse_norms(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def saved_layouts(problem: Problem, spec: Spec) -> tuple[Layout, Layout]:
-    """The kept logits, and the weight rows' inverse norms."""
+    """The kept blocks, and the weight rows' inverse norms."""
     features, rows = problem.features, problem.weight.shape[0]
-    batch = features.shape[0]
     room = (spec.budget - spec.budget // _WORKING_SHARE) // features.dtype.itemsize
-    kept = torch.sym_min(rows * batch, room) if spec.keep else 0
+    # Each block has one more row, for its shift. A graph cannot count the blocks, so allow for
+    # thin ones; any that find no room are recomputed.
+    wanted = (rows + rows // 64 + 1) * features.shape[0]
+    kept = torch.sym_min(wanted, room) if spec.keep else 0
     return ((kept,), features.dtype), ((rows if spec.unit_weight else 0, 1), features.dtype)
+
+
+class _Block(NamedTuple):
+    number: int
+    classes: slice
+    weight: Tensor
+    rows: slice
+    values: Tensor  # (rows, B): forward's logits, then without sub-centres exp(logit - shift).
+    shift: Tensor | None  # (B,); None if the values are not kept, and lie in shared scratch.
 
 
 class _Blocks:
@@ -55,29 +67,29 @@ class _Blocks:
         self.kept, self.inverse_norms = saved
         self.size = block_classes(problem.features, spec)
         self.features = problem.features.to(block_dtype(problem.features, spec)).contiguous()
+        rows = min(self.size * spec.sub_centers, len(problem.weight))
+        self.scratch = problem.features.new_empty(rows, len(self.features))
         labels = torch.atleast_2d(problem.labels)
         self.label_block, self.label_offset = labels // self.size, labels % self.size
         self.zeros = problem.features.new_zeros(labels.shape)
 
-    def __iter__(self) -> Iterator[tuple[slice, slice]]:
-        """Yield each block's classes and its weight rows."""
-        sub_centers = self.spec.sub_centers
-        num_classes = self.problem.weight.shape[0] // sub_centers
-        for start in range(0, num_classes, self.size):
-            stop = min(start + self.size, num_classes)
-            yield slice(start, stop), slice(start * sub_centers, stop * sub_centers)
+    def __iter__(self) -> Iterator[_Block]:
+        sub_centers, batch, used = self.spec.sub_centers, len(self.features), 0
+        for number, weight in enumerate(self.problem.weight.split(self.size * sub_centers)):
+            count, first = len(weight), number * self.size
+            classes = slice(first, first + count // sub_centers)
+            rows = slice(first * sub_centers, first * sub_centers + count)
+            start, used = used, used + (count + 1) * batch
+            if used > len(self.kept):
+                yield _Block(number, classes, weight, rows, self.scratch[:count], None)
+            else:
+                slot = self.kept[start:used].view(count + 1, batch)
+                yield _Block(number, classes, weight, rows, slot[:count], slot[count])
 
-    def slot(self, rows: slice) -> Tensor | None:
-        """Where these rows' logits are kept, if they are."""
-        batch = len(self.features)
-        if rows.stop * batch > len(self.kept):
-            return None
-        return self.kept[rows.start * batch : rows.stop * batch].view(rows.stop - rows.start, batch)
-
-    def logits(self, rows: slice) -> Tensor:
-        weight = self.problem.weight[rows].to(self.features.dtype)
-        logits = linear(weight, self.features).to(self.kept.dtype)
-        return logits.mul_(self.inverse_norms[rows]) if self.spec.unit_weight else logits
+    def write_logits(self, block: _Block) -> None:
+        write_linear(block.weight.to(self.features.dtype), self.features, block.values)
+        if self.spec.unit_weight:
+            block.values.mul_(self.inverse_norms[block.rows])
 
     def by_class(self, logits: Tensor) -> Tensor:
         return logits.unflatten(0, (-1, self.spec.sub_centers))
@@ -85,11 +97,10 @@ class _Blocks:
     def best(self, logits: Tensor) -> Tensor:
         return logits if self.spec.sub_centers == 1 else self.by_class(logits).amax(1)
 
-    def mask_labels_(self, logits: Tensor, classes: slice) -> Tensor:
+    def mask_labels_(self, logits: Tensor, block: _Block) -> Tensor:
         # Adding 0 or -inf needs no list of the rows concerned, which would make a device wait.
-        here = self.label_block == classes.start // self.size
-        offset = self.label_offset.clamp_max(len(logits) - 1)
-        return logits.scatter_add_(0, offset, self.zeros.masked_fill(here, -torch.inf))
+        hidden = self.zeros.masked_fill(self.label_block == block.number, -torch.inf)
+        return logits.scatter_add_(0, self.label_offset.clamp_max(len(logits) - 1), hidden)
 
 
 def forward(problem: Problem, spec: Spec, saved: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -97,17 +108,15 @@ def forward(problem: Problem, spec: Spec, saved: tuple[Tensor, Tensor]) -> tuple
     blocks, features = _Blocks(problem, spec, saved), problem.features
     peak = features.new_full(features.shape[:1], no_rival(features.dtype))
     total, logit_sum = torch.zeros_like(peak), torch.zeros_like(peak)
-    for classes, rows in blocks:
+    for block in blocks:
         if spec.unit_weight:
-            blocks.inverse_norms[rows] = inverse_norms(problem.weight[rows], features.dtype)
-        logits = blocks.logits(rows)
-        if (slot := blocks.slot(rows)) is not None:
-            slot.copy_(logits)
-        logits = blocks.best(logits)
+            blocks.inverse_norms[block.rows] = inverse_norms(block.weight, features.dtype)
+        blocks.write_logits(block)
+        logits = blocks.best(block.values)
         if problem.sum_weight is not None:
-            logit_sum.addmv_(logits.T, problem.sum_weight[classes])
-        blocks.mask_labels_(logits, classes)
-        previous, peak = peak, torch.maximum(peak, logits.amax(0))
+            logit_sum.addmv_(logits.T, problem.sum_weight[block.classes])
+        blocks.mask_labels_(logits, block)
+        previous, peak = peak, torch.maximum(peak, logits.amax(0), out=block.shift)
         total = logits.sub_(peak).exp_().sum(0).addcmul_(total, (previous - peak).exp_())
     return (peak + total.log()).clamp_min(no_rival(features.dtype)), logit_sum
 
@@ -125,41 +134,53 @@ def backward(
     grad_rivals, grad_sum = (grad.contiguous() for grad in grads)
     grad_features = problem.features.new_zeros(problem.features.shape) if needs[0] else None
     grad_weight = large_empty(weight.shape, weight.dtype, weight.device) if needs[1] else None
-    features_by_column = blocks.features.T.contiguous()
-    for classes, rows in blocks:
-        slot = blocks.slot(rows)
-        logits = blocks.logits(rows) if slot is None else slot
-        best = blocks.best(logits)
-        grad = blocks.mask_labels_(best - rivals, classes).exp_().mul_(grad_rivals)
-        if problem.sum_weight is not None:
-            grad.addcmul_(problem.sum_weight[classes, None], grad_sum)
-        if spec.sub_centers > 1:
-            grad = _give_to_first_best(grad, blocks.by_class(logits), best)
+    for block in blocks:
+        grad = _logits_grad(blocks, block, rivals, grad_rivals, grad_sum)
         if spec.unit_weight:
-            grad.mul_(blocks.inverse_norms[rows])
+            grad.mul_(blocks.inverse_norms[block.rows])
         grad = grad.to(blocks.features.dtype)
         if grad_features is not None:
-            grad_features += sum_of_outer_products(grad, weight[rows].to(grad.dtype))
-        if grad_weight is not None:
-            block = linear(grad, features_by_column)
-            if spec.unit_weight:
-                _drop_radial(block, weight[rows], blocks.inverse_norms[rows], grad_weight[rows])
-            else:
-                grad_weight[rows] = block
+            grad_features += grad.T @ block.weight.to(grad.dtype)
+        if grad_weight is None:
+            continue
+        out = grad_weight[block.rows]
+        if spec.unit_weight:
+            _write_across(grad, blocks, block, out)
+        else:
+            write_linear(grad, blocks.features.T, out)
     return grad_features, grad_weight
 
 
-def _give_to_first_best(grad: Tensor, logits: Tensor, best: Tensor) -> Tensor:
-    """Spread (classes, B) over (classes * K, B); of tied sub-centres the first takes it all."""
+def _logits_grad(
+    blocks: _Blocks, block: _Block, rivals: Tensor, grad_rivals: Tensor, grad_sum: Tensor
+) -> Tensor:
+    """Return the gradient of a block's logits. What is kept stays, for a second backward pass."""
+    single = blocks.spec.sub_centers == 1
+    if block.shift is None:
+        blocks.write_logits(block)
+    best = blocks.best(block.values)
+    out = blocks.scratch[: len(best)] if single else None
+    if single and block.shift is not None:
+        grad = torch.mul(best, (block.shift - rivals).exp_().mul_(grad_rivals), out=out)
+    else:
+        grad = blocks.mask_labels_(torch.sub(best, rivals, out=out), block)
+        grad.exp_().mul_(grad_rivals)
+    if blocks.problem.sum_weight is not None:
+        grad.addcmul_(blocks.problem.sum_weight[block.classes, None], grad_sum)
+    if single:
+        return grad
+    logits, spread = blocks.by_class(block.values), blocks.scratch[: len(block.values)]
     # Comparing into a float tensor is vectorised; argmax and bool tensors are not.
-    spread = torch.eq(logits, best.unsqueeze(1), out=torch.empty_like(logits))
-    for centre in spread.unbind(1):
-        grad.sub_(centre.mul_(grad))
-    return spread.flatten(0, 1)
+    for centre in torch.eq(logits, best.unsqueeze(1), out=blocks.by_class(spread)).unbind(1):
+        grad.sub_(centre.mul_(grad))  # Of tied sub-centres, the first takes it all.
+    return spread
 
 
-def _drop_radial(grad: Tensor, weight: Tensor, inverse_norm: Tensor, out: Tensor) -> None:
-    """Write ``grad`` less its part along each weight row, which a change of length cannot use."""
-    grad, weight = grad.to(inverse_norm.dtype), weight.to(inverse_norm.dtype)
-    radial = (grad * weight).sum(1, keepdim=True).mul_(inverse_norm).mul_(inverse_norm)
-    torch.addcmul(grad, weight, radial, value=-1, out=out)
+def _write_across(grad: Tensor, blocks: _Blocks, block: _Block, out: Tensor) -> None:
+    """Write the rows' gradient less its part along each row, as a row's length has no effect."""
+    inverse_norm = blocks.inverse_norms[block.rows]
+    weight = block.weight.to(inverse_norm.dtype)
+    whole = out if out.dtype == weight.dtype else torch.empty_like(weight)
+    write_linear(grad, blocks.features.T, whole)
+    radial = (whole * weight).sum(1, keepdim=True).mul_(inverse_norm).mul_(inverse_norm)
+    torch.addcmul(whole, weight, radial, value=-1, out=out)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from largemargin.ops.geometry import with_length
 from largemargin.ops.products import linear
-from largemargin.ops.spec import Problem, Rivals, Spec, gather_rows, no_rival, unit_rows
+from largemargin.ops.spec import Problem, Rivals, Spec, gather_rows, no_rival
 
 
 def plain_logits(
@@ -12,7 +13,7 @@ def plain_logits(
 ) -> Tensor:
     """Return the margin-free logits (B, C), computed in ``dtype``."""
     if unit_weight:
-        weight = unit_rows(weight.to(features.dtype))
+        weight = with_length(weight.to(features.dtype))
     logits = linear(features.to(dtype), weight.to(dtype))
     if sub_centers == 1:
         return logits

@@ -77,11 +77,7 @@ def default_budget(device: torch.device) -> int:
 
 def as_divisor(norm: Tensor) -> Tensor:
     """Return norms with 0 made infinite: a zero vector divided by it is 0, with gradient 0."""
-    return norm.masked_fill(norm == 0, torch.inf)
-
-
-def unit_rows(rows: Tensor) -> Tensor:
-    return rows / as_divisor(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
+    return norm.masked_fill(norm.logical_not(), torch.inf)
 
 
 def rows_of(classes: Tensor, sub_centers: int) -> Tensor:

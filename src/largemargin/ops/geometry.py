@@ -1,0 +1,131 @@
+"""Lengths and angles of rows, with a short backward pass.
+
+Autograd would take some thirty passes over (B, D) for these two formulas, which is most of a
+small head's step. It still gives their second derivatives, and the compiler gets the formulas.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot, vector_norm
+
+from largemargin.ops.spec import as_divisor
+
+
+class Pairs(NamedTuple):
+    """Each feature against one weight row. A zero vector is perpendicular to everything."""
+
+    dot: Tensor
+    cos: Tensor
+    sin: Tensor  # From the perpendicular part, since the cosine rounds to 1.
+    feature_norm: Tensor
+    weight_norm: Tensor
+
+
+def with_length(rows: Tensor, length: float = 1.0) -> Tensor:
+    """Return the rows set to ``length``. A zero row stays zero, with a zero gradient."""
+    if _takes_shortcut(rows):
+        return _WithLength.apply(rows, length)
+    return _with_length(rows, length)[0]
+
+
+def measure_pairs(features: Tensor, rows: Tensor) -> Pairs:
+    """Measure features (B, D) against weight rows (..., B, D)."""
+    features = features if rows.ndim == 2 else features.expand_as(rows)
+    if _takes_shortcut(features, rows):
+        return Pairs(*_MeasurePairs.apply(features, rows))
+    return _measure_pairs(features, rows)[0]
+
+
+def _takes_shortcut(*inputs: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and not torch._C._are_functorch_transforms_active()
+        and any(tensor.requires_grad for tensor in inputs)
+    )
+
+
+def _with_length(rows: Tensor, length: float) -> tuple[Tensor, Tensor]:
+    divisor = as_divisor(vector_norm(rows, dim=-1, keepdim=True))
+    divisor = divisor if length == 1 else divisor / length
+    return rows / divisor, divisor
+
+
+def _measure_pairs(features: Tensor, rows: Tensor) -> tuple[Pairs, tuple[Tensor, ...]]:
+    dot = vecdot(features, rows)
+    feature_norm, weight_norm = vector_norm(features, dim=-1), vector_norm(rows, dim=-1)
+    is_zero = feature_norm.logical_not()
+    feature_divisor = feature_norm.masked_fill(is_zero, torch.inf)
+    weight_divisor = as_divisor(weight_norm)
+    along = dot / weight_divisor
+    across = features.addcmul(rows, (along / weight_divisor).unsqueeze(-1), value=-1)
+    across_norm = vector_norm(across, dim=-1)
+    sin = (across_norm / feature_divisor).masked_fill_(is_zero, 1)
+    pairs = Pairs(dot, along / feature_divisor, sin, feature_norm, weight_norm)
+    return pairs, (across, across_norm, feature_divisor, weight_divisor)
+
+
+class _WithLength(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, length: float) -> Tensor:
+        scaled, divisor = _with_length(rows, length)
+        ctx.save_for_backward(rows, scaled, divisor)
+        ctx.length = length
+        return scaled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        rows, scaled, divisor = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _by_autograd(lambda x: _with_length(x, ctx.length)[:1], [rows], [grad])[0], None
+        radial = (grad * scaled).sum(-1, keepdim=True)
+        return grad.addcmul(scaled, radial, value=-(ctx.length**-2)).div_(divisor), None
+
+
+class _MeasurePairs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+        pairs, parts = _measure_pairs(features, rows)
+        ctx.save_for_backward(features, rows, pairs.cos, pairs.sin, *parts)
+        ctx.set_materialize_grads(False)
+        return tuple(pairs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        features, rows, cos, sin, across, across_norm, x_divisor, w_divisor = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _by_autograd(lambda *both: _measure_pairs(*both)[0], [features, rows], grads)
+        of_dot, of_cos, of_sin, of_feature_norm, of_weight_norm = grads
+        of_angle = torch.zeros_like(cos) if of_sin is None else of_sin * cos
+        if of_cos is not None:
+            of_angle.addcmul_(of_cos, sin, value=-1)
+        # The unit vector across the row. It is 0 at the poles, where no way to turn is the way.
+        normal = across / as_divisor(across_norm).unsqueeze(-1)
+
+        # The angle's gradient is (cos normal - sin w / |w|) / |x| in x, and -normal / |w| in w.
+        turn = of_angle / x_divisor
+        grad_features = normal * (turn * cos).unsqueeze(-1)
+        along_row = turn.mul_(sin).div_(w_divisor)
+        grad_rows = normal.mul_(of_angle.div_(w_divisor).neg_().unsqueeze(-1))
+        if of_dot is not None:
+            along_row.sub_(of_dot)
+            grad_rows.addcmul_(features, of_dot.unsqueeze(-1))
+        grad_features.addcmul_(rows, along_row.unsqueeze(-1), value=-1)
+        if of_feature_norm is not None:
+            grad_features.addcmul_(features, (of_feature_norm / x_divisor).unsqueeze(-1))
+        if of_weight_norm is not None:
+            grad_rows.addcmul_(rows, (of_weight_norm / w_divisor).unsqueeze(-1))
+        return grad_features, grad_rows
+
+
+def _by_autograd(
+    formula: Callable[..., Sequence[Tensor]], inputs: list[Tensor], grads: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    """Return the inputs' gradients in a form that can be differentiated again."""
+    # A view of its own, or one input's gradient would include what it gets through the other.
+    inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+    used = [pair for pair in zip(formula(*inputs), grads, strict=True) if pair[1] is not None]
+    outputs, upstream = zip(*used, strict=True)
+    return torch.autograd.grad(outputs, inputs, upstream, create_graph=True, allow_unused=True)
