@@ -61,6 +61,27 @@ def test_paths_may_be_relative_to_the_working_folder(write_list, tmp_path, monke
     assert len(load_samples(file)[0]) == 2
 
 
+def test_accents_may_be_composed_or_not(write_list, tmp_path):
+    samples, _ = load_samples(write_list("b/e\u0301.png,dog\n"))
+
+    assert (tmp_path / "b" / "é.png").samefile(samples.inputs[0])
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (("3.0", "12.0"), ["3", "12"]),
+        (("3.00E+00", "1.200000e+01"), ["3", "12"]),
+        (("1.0", "1.5"), ["1.0", "1.5"]),
+        (("007", "12"), ["007", "12"]),
+    ],
+)
+def test_whole_numbers_saved_as_floats_name_the_same_classes(write_list, labels, classes):
+    samples, _ = load_samples(write_list("a/1.png,{}\nb/é.png,{}\n".format(*labels)))
+
+    assert samples.class_names == classes
+
+
 def test_split_column_is_obeyed(write_list):
     text = "path,split,label\na/1.png,Train,a\na/my photo.JPG,test,a\nb/é.png,train,b\n"
 
@@ -76,6 +97,9 @@ def test_repeated_row_cannot_land_in_both_splits(write_list):
     [
         ("", "no line names an image"),
         ("a/1.png,a\nb/é.png,\n", "line 2: b/é.png has no label"),
+        ("a/1.png,a\nb/é.png,#N/A\n", "line 2: b/é.png has no label, only '#N/A'"),
+        ("a/1.png,NaN\nb/é.png,1\n", "line 1: a/1.png has no label"),
+        ("a/1.png,\uff11\nb/é.png,1\n", "look like one class"),
         ("a/1.png,a\nb/2.png,b\n", r"no such image: .*2\.png \(line 2\)"),
         ("a/1.pgn,a\na/1.png,a\n", "line 1: expected an image's path"),
         ("a/1.png,a\nTotal,1\n", "line 2: expected an image's path"),

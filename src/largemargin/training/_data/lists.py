@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,9 @@ _SEPARATORS = "\t,;|"
 _PATH_THEN_LABEL = re.compile(
     rf"\s*\"?(.+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\"?(?:\s+(.*))?", re.IGNORECASE
 )
+# What spreadsheets and pandas leave where they have no value.
+_NO_LABEL = re.compile(r"|NaN|n/a|#?N/A|#[A-Z/0]+[!?]")
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0+(e\+00)?|-?\d\.\d+e\+0\d", re.IGNORECASE)
 
 _log = logging.getLogger(__name__)
 
@@ -89,17 +93,19 @@ def _read_rows(rows: list[_Row], folder: Path) -> tuple[Samples, Samples | None]
         name = row[path_column].replace("\\", "/")
         if not is_image_name(name):
             raise ValueError(f"line {row.line}: expected an image's path, got {name!r}")
-        if labels and not row[label_column]:
-            raise ValueError(f"line {row.line}: {name} has no label")
+        if labels and _NO_LABEL.fullmatch(label := row[label_column]):
+            found = f", only {label!r}" if label else ""
+            raise ValueError(f"line {row.line}: {name} has no label{found}")
         earlier = entries.setdefault(name, row)
         if any(earlier[column] != row[column] for column in (label_column, split_column)):
             raise ValueError(f"lines {earlier.line} and {row.line} disagree about {name}")
     if len(entries) < len(body):
         _log.warning("Using images that are listed again only once: %d.", len(body) - len(entries))
     _refuse_near_twins(labels)
-    samples = Samples.from_arrays(
-        _locate(entries, folder), [row[label_column] for row in entries.values()], list(entries)
-    )
+    listed = [row[label_column] for row in entries.values()]
+    if labels and all(_WHOLE_FLOAT.fullmatch(n) and float(n).is_integer() for n in labels):
+        listed = [str(int(float(label))) for label in listed]  # Saved from a column of floats.
+    samples = Samples.from_arrays(_locate(entries, folder), listed, list(entries))
     if split_column is None:
         return samples, None
     return _divide(samples, list(entries.values()), split_column)
@@ -135,6 +141,7 @@ def _refuse_near_twins(labels: set[str]) -> None:
     seen: dict[str, str] = {}
     for label in sorted(labels):
         key = re.sub(r"^(\d+)\.0+$", r"\1", " ".join(label.split()))
+        key = str(int(key)) if key.isdecimal() and not key.isascii() else key
         twin = seen.setdefault(key.casefold() if len(key) > 1 else key, label)
         if twin != label:
             raise ValueError(
@@ -146,17 +153,23 @@ def _refuse_near_twins(labels: set[str]) -> None:
 def _locate(entries: dict[str, _Row], folder: Path) -> np.ndarray:
     """Resolve all paths from the list's folder or, if the first is not there, the working one."""
     first = next(iter(entries))
-    if not (folder / first).is_file() and Path(first).is_file():
+    if not _find(folder, first) and _find(Path(), first):
         folder = Path()
-    paths = [folder / name for name in entries]
+    paths = [_find(folder, name) for name in entries]
     missing = [
-        f"{path} (line {row.line})"
-        for path, row in zip(paths, entries.values(), strict=True)
-        if not path.is_file()
+        f"{folder / name} (line {row.line})"
+        for path, (name, row) in zip(paths, entries.items(), strict=True)
+        if path is None
     ]
     if missing:
         raise ValueError(f"no such image: {some_of(missing)}")
     return np.array([str(path) for path in paths], dtype=object)
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    # macOS decomposes accents, so a list and the files beside it may spell a name differently.
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((path for spelled in spellings if (path := folder / spelled).is_file()), None)
 
 
 def _divide(samples: Samples, rows: list[_Row], column: int) -> tuple[Samples, Samples | None]:
