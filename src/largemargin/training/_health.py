@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from statistics import fmean
 
 from largemargin.training._metrics import Row
@@ -36,7 +37,7 @@ class Health:
             if self._first_norm is None:
                 self._first_norm = row["feature_norm"]
             self._recent.append(row)
-        if len(self._recent) < _WINDOW or not all(map(self._looks_collapsed, self._recent)):
+        if len(self._recent) < _WINDOW or not self._looks_collapsed(self._recent):
             return None
         last = self._recent[-1]
         if fmean(row["margin_strength"] for row in self._recent) > 0.1:
@@ -62,8 +63,10 @@ class Health:
     @property
     def suspicious(self) -> bool:
         """Whether the last step looked collapsed, so that its weights are not worth keeping."""
-        return bool(self._recent) and self._looks_collapsed(self._recent[-1])
+        return bool(self._recent) and self._looks_collapsed([self._recent[-1]])
 
-    def _looks_collapsed(self, row: Row) -> bool:
-        shrunken = row["feature_norm"] <= _SHRUNKEN * (self._first_norm or 0)
-        return shrunken and row["plain_loss"] > _NEAR_CHANCE * self._chance_loss
+    def _looks_collapsed(self, rows: Sequence[Row]) -> bool:
+        # Means, because a small batch's figures stray across either limit by chance.
+        norm, loss = (fmean(row[name] for row in rows) for name in ("feature_norm", "plain_loss"))
+        shrunken = norm <= _SHRUNKEN * (self._first_norm or 0)
+        return shrunken and loss > _NEAR_CHANCE * self._chance_loss
