@@ -104,7 +104,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         help="softmax, lsoftmax (default), sphereface, normface, cosface, arcface, combined, "
         "adaface, magface or elasticface",
     )
-    add("--m", "-m", type=_value, help="the margin's size (default for lsoftmax: 4)")
+    # torchrun takes --m for an abbreviation of its own options, even after the module's name.
+    add("--m", "-m", type=_value, help="the margin's size (lsoftmax: 4); under torchrun write -m")
     add("--scale", type=float, metavar="S", help="the length of features, for cosine margins")
     add("--anneal", metavar="SCHEDULE", help=f"{_ANNEAL} (default: self-paced)")
     add(
@@ -147,7 +148,11 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("hardware").add_argument
     add("--device", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
-    add("--precision", metavar="DTYPE", help="float32, bfloat16 (default where fast) or float16")
+    add(
+        "--precision",
+        metavar="DTYPE",
+        help="float32, bfloat16 (default where fast) or float16; for Caffe solvers, float64 too",
+    )
     add("--workers", type=_count, metavar="N", help="processes that decode streamed images")
     add("--sharded", action="store_true", help="under torchrun, split the head over the processes")
 

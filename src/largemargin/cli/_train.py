@@ -15,7 +15,7 @@ from largemargin.training._train import saved_settings
 
 _Options = dict[str, Any]
 _SOLVER_ONLY = ("weights", "solver_data")
-_FOR_BOTH = ("seed", "steps", "image_size")
+_FOR_BOTH = ("seed", "steps", "image_size", "precision")
 _FOR_ANY_RUN = ("device", "stop_after")
 
 
@@ -53,9 +53,9 @@ def _run_solver(
         raise ValueError("a Caffe solver runs in one process, not under torchrun")
     with needs_extra("caffe", "a Caffe solver"):
         from largemargin import caffe
-    if folder:
-        return caffe.resume_solver(folder, **how)
     data = start.pop("solver_data", None)
+    if folder:
+        return caffe.resume_solver(folder, data=data, **start, **how)
     return caffe.train_solver(solver, out, data=data, overwrite=overwrite, **start, **how)
 
 

@@ -1,5 +1,6 @@
 """Weights and optimiser state as safetensors files, which hold no code."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,17 +14,23 @@ from largemargin.training._files import replacing
 from largemargin.training._model import Model
 from largemargin.training._processes import on_first_process
 from largemargin.training._run_folder import CHECKPOINT, WEIGHTS, RunFolder
+from largemargin.training._shards import gather_rows, is_sharded, own_rows
 
 _Tensors = dict[str, Tensor]
+_HEAD_WEIGHT = "head.weight"
 
 
 def save_checkpoint(
     file: Path, model: Model, optimizer: Optimizer, scaler: GradScaler, step: int, seconds: float
 ) -> None:
     """Write all that is needed to continue after ``step`` steps."""
-    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
-    for index, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer/{index}/{k}": v for k, v in state.items() if v is not None}
+    tensors = {f"model/{name}": value for name, value in _whole_state(model).items()}
+    for index, parameter in _numbered(optimizer):
+        for name, value in optimizer.state.get(parameter, {}).items():
+            if value is not None:
+                by_class = parameter is model.head.weight and value.ndim
+                whole = gather_rows(model, value) if by_class else value
+                tensors[f"optimizer/{index}/{name}"] = whole
     for name, value in scaler.state_dict().items():
         tensors[f"scaler/{name}"] = _scalar(value)
     _save(file, {**tensors, "progress/step": _scalar(step), "progress/seconds": _scalar(seconds)})
@@ -36,9 +43,11 @@ def load_checkpoint(
     tensors = _load(file)
     _fill(model, _part(tensors, "model"), file)
     state = {}
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    for index, parameter in enumerate(parameters):
-        if saved := _part(tensors, f"optimizer/{index}"):
+    for index, parameter in _numbered(optimizer):
+        saved = _part(tensors, f"optimizer/{index}")
+        if parameter is model.head.weight:
+            saved = {k: own_rows(model, v) if v.ndim else v for k, v in saved.items()}
+        if saved:
             state[index] = {name: _laid_out_as(parameter, value) for name, value in saved.items()}
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
     scaler.load_state_dict({name: value.item() for name, value in _part(tensors, "scaler").items()})
@@ -46,7 +55,7 @@ def load_checkpoint(
 
 
 def save_weights(file: Path, model: Model) -> None:
-    _save(file, model.state_dict())
+    _save(file, _whole_state(model))
 
 
 def load_weights(folder: RunFolder, model: Model) -> bool:
@@ -57,6 +66,25 @@ def load_weights(folder: RunFolder, model: Model) -> bool:
         raise FileNotFoundError(f"{folder.path} has neither {WEIGHTS} nor {CHECKPOINT}")
     _fill(model, _load(file) if final else _part(_load(file), "model"), file)
     return final
+
+
+def own_state(model: Model) -> _Tensors:
+    """Return the model's ``state_dict``, with only this process's rows of a sharded head."""
+    state = model.state_dict()
+    if is_sharded(model):
+        state[_HEAD_WEIGHT] = model.head.weight.detach()
+    return state
+
+
+def _whole_state(model: Model) -> _Tensors:
+    state = own_state(model)
+    if is_sharded(model):
+        state[_HEAD_WEIGHT] = gather_rows(model, state[_HEAD_WEIGHT])
+    return state
+
+
+def _numbered(optimizer: Optimizer) -> Iterator[tuple[int, Tensor]]:
+    return enumerate(parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _scalar(value: float) -> Tensor:

@@ -15,14 +15,25 @@ from tqdm import tqdm
 
 from largemargin.stats import Stats
 from largemargin.training import _run_folder as files
-from largemargin.training._checkpoints import load_checkpoint, save_checkpoint, save_weights
+from largemargin.training._checkpoints import (
+    load_checkpoint,
+    own_state,
+    save_checkpoint,
+    save_weights,
+)
 from largemargin.training._files import write_json
 from largemargin.training._health import Health, TrainingFailedError
 from largemargin.training._inference import evaluating, score_batches
 from largemargin.training._job import Job, Stepper, StepResult
 from largemargin.training._metrics import Row, append_metrics, read_metrics, rewind_metrics
 from largemargin.training._plots import plot_features, save_figure
-from largemargin.training._processes import average, on_first_process, rank, world_size
+from largemargin.training._processes import (
+    average,
+    on_first_process,
+    rank,
+    share_buffers,
+    world_size,
+)
 from largemargin.training._run_folder import RunFolder
 
 _LOG_STEPS = 25
@@ -114,7 +125,7 @@ class _Loop:
     def finish(self) -> dict[str, Any]:
         job, path = self.job, self.folder.path
         if job.test_batches and not (self.score and self._tests()):
-            self.score = score_batches(job.model, job.test_batches())
+            self.score = self._test()
         summary = {
             "finished": self.step == job.steps,
             "steps": self.step,
@@ -133,14 +144,19 @@ class _Loop:
         due = self.step % interval == 0 or self.step == self.job.steps
         return due and self.job.test_batches is not None
 
+    def _test(self) -> Row:
+        assert self.job.test_batches is not None
+        share_buffers(self.job.model)
+        return score_batches(self.job.model, self.job.test_batches())
+
     def _log(self, results: list[StepResult], save: bool) -> Row:
         """Check and write the steps since the last call, and return the last one's row."""
         rows = self._rows(results)
         problem = self.health.diagnose(rows)
         if save and not problem and not self._weights_are_finite():
             problem = self.health.divergence("the weights stopped being finite", rows[-1])
-        if not problem and self.job.test_batches and self._tests():
-            self.score = score_batches(self.job.model, self.job.test_batches())
+        if not problem and self._tests():
+            self.score = self._test()
             rows[-1] |= {name: self.score[name] for name in ("test_loss", "test_error")}
         if rank() == 0:
             append_metrics(self.metrics, rows, durable=save)
@@ -163,7 +179,7 @@ class _Loop:
         return rows
 
     def _weights_are_finite(self) -> bool:
-        finite = all(value.isfinite().all() for value in self.job.model.state_dict().values())
+        finite = all(value.isfinite().all() for value in own_state(self.job.model).values())
         return average([[float(finite)]], self.job.device) == [[1]]
 
     def _save(self) -> None:

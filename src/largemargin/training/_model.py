@@ -1,12 +1,16 @@
 """The model of a run: preprocessing, backbone and head."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from largemargin.head import MarginHead
 from largemargin.training._data.images import ImageFormat
+
+if TYPE_CHECKING:
+    from largemargin.distributed import ShardedMarginHead
 
 
 class Model(nn.Module):
@@ -35,7 +39,7 @@ class Model(nn.Module):
         super().__init__()
         self.preprocess = preprocess
         self.backbone = backbone
-        self.head = head
+        self.head: MarginHead | ShardedMarginHead = head
         self.class_names = list(class_names)
         self.image_format = image_format
 

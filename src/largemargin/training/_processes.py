@@ -83,5 +83,11 @@ def average(values: list[list[float]], device: torch.device) -> list[list[float]
     return (table / world_size()).tolist()
 
 
+def share_buffers(model: torch.nn.Module) -> None:
+    """Give every process the first one's running statistics, which are the ones that are saved."""
+    for buffer in model.buffers() if world_size() > 1 else ():
+        dist.broadcast(buffer, src=0)
+
+
 def _joined() -> bool:
     return dist.is_available() and dist.is_initialized()

@@ -20,10 +20,12 @@ from largemargin.training._processes import (
     on_first_process,
     process_group,
     resolve_device,
+    world_size,
 )
 from largemargin.training._recipe import build_job, build_model, standardize_for
 from largemargin.training._run_folder import CHECKPOINT, RunFolder
 from largemargin.training._settings import Settings, resolve_inputs, resolve_schedule
+from largemargin.training._shards import shard_head
 
 KIND = "standard"
 
@@ -57,6 +59,11 @@ def train(
     options = complete_options(settings.margin, settings.margin_options)
     place = resolve_device(device)
     with process_group(place):
+        if settings.sharded and world_size() == 1:
+            raise ValueError(
+                "sharded needs several processes: "
+                "torchrun --nproc-per-node N -m largemargin train DATA --out RUN --sharded"
+            )
         on_first_process(lambda: RunFolder.check_free(out, overwrite=overwrite))
         splits = _load(data, test_data, settings)
         settings, inputs = _resolve(replace(settings, margin_options=options), splits.train, place)
@@ -158,4 +165,6 @@ def _prepare(
         *(settings.backbone, "softmax" if settings.margin == "softmax" else model.head.margin),
         *(f"{settings.steps:,}", settings.batch_size, device, settings.precision),
     )
+    if settings.sharded and world_size() > 1:  # One process may finish what several began.
+        shard_head(model)
     return build_job(model, settings, train, test, device, workers)
