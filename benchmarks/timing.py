@@ -7,7 +7,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import torch
@@ -24,11 +24,13 @@ def autocast() -> torch.autocast:
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU)
 
 
-def median_ms(runs: dict[str, Run], seconds: float = 4, rounds: int = 5) -> dict[str, float]:
+def median_ms(
+    runs: dict[Hashable, Run], seconds: float = 4, rounds: int = 5
+) -> dict[Hashable, float]:
     """Time the runs in shuffled turns, for at least this long and this many rounds."""
     for run in runs.values():
         run()
-    samples: dict[str, list[float]] = {name: [] for name in runs}
+    samples: dict[Hashable, list[float]] = {name: [] for name in runs}
     deadline = time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < deadline:
         rounds -= 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from largemargin._checks import check_features, check_labels, check_number, check_range
+from largemargin._checks import can_read, check_features, check_labels, check_number, check_range
 from largemargin.ops.spec import working_dtype
 
 Mix = tuple[Tensor, float | Tensor]
@@ -21,8 +21,9 @@ class Labels(NamedTuple):
     """Labels whose range is checked, in the three forms that the loss needs."""
 
     counted: Tensor  # False where the label is ignored.
-    index: Tensor  # Safe for look-ups: 0 where ignored.
+    safe: Tensor  # For look-ups: 0 where ignored.
     masked: Tensor  # For the rivals op: -1 where ignored.
+    all_count: bool = False  # Known to ignore none, which spares a small head a dozen ops.
 
 
 def flatten_features(features: Tensor, weight: Tensor) -> Tensor:
@@ -58,6 +59,10 @@ def _share_of_rows(share: float | Tensor, shape: torch.Size, rows: Tensor) -> Te
 
 
 def read_labels(labels: Tensor, num_classes: int, ignore_index: int) -> Labels:
+    if labels.numel() and can_read(labels):
+        low, high = (bound.item() for bound in torch.aminmax(labels))
+        if low >= 0 and high < num_classes and not low <= ignore_index <= high:
+            return Labels(torch.ones_like(labels, dtype=torch.bool), labels, labels, True)
     ignored = labels == ignore_index
     index = labels.masked_fill(ignored, 0)
     check_range("labels", index, num_classes - 1, f" or equal ignore_index ({ignore_index})")

@@ -87,7 +87,7 @@ def labelled_logits(
     # Half precision would round the margin away, and stall the sum of the labels' gradients.
     logits = _plain_logits(batch.features, features, weight, options).to(batch.features.dtype)
     with without_autocast(weight):
-        rows = gather_rows(weight.to(logits.dtype), read.index, options.sub_centers)
+        rows = gather_rows(weight.to(logits.dtype), read.safe, options.sub_centers)
         geometry = measure(batch.features, rows, margin, options.sub_centers)
         log_odds = record = None
         if progress.training:
@@ -96,7 +96,7 @@ def labelled_logits(
         if log_odds is not None:
             record = record_of(geometry, log_odds, margined, read, None)
         column = torch.where(read.counted, margined.logit, geometry.plain)
-        logits.scatter_(1, read.index.unsqueeze(1), column.unsqueeze(1))
+        logits.scatter_(1, read.safe.unsqueeze(1), column.unsqueeze(1))
     return Outcome(logits.view(*labels.shape, options.num_classes), margined.target.state, record)
 
 

@@ -49,7 +49,7 @@ def apply_margin(
 
     def look_up(name: str) -> Tensor | float:
         if name in class_sizes:
-            return class_sizes[name][labels.index].to(plain.dtype)
+            return class_sizes[name][labels.safe].to(plain.dtype)
         return getattr(margin, name)
 
     target = Target(geometry, look_up, warmup, state, training)
@@ -107,8 +107,8 @@ def loss_from_scores(
 
 def _row_losses(
     scores: Scores, rivals: Tensor, margined: Margined, labels: Labels, options: Options
-) -> tuple[Tensor, Tensor]:
-    """Return each label's loss, and its weight in the mean."""
+) -> tuple[Tensor, Tensor | None]:
+    """Return each label's loss, and its weight in the mean, or None if all weigh the same."""
     logit, smoothing = margined.logit, options.label_smoothing
     # Past 40, softplus is the identity even in float64.
     losses = surprise = F.softplus(rivals - logit, threshold=40)
@@ -118,20 +118,25 @@ def _row_losses(
         losses = losses + penalty
     weights = labels.counted
     if options.class_weight is not None:
-        weights = weights * options.class_weight[labels.index].to(losses.dtype)
+        weights = weights * options.class_weight[labels.safe].to(losses.dtype)
         losses = losses * weights
     if scores.weight_sum is not None:
         logit_sum = scores.logit_sum + weights * (logit - scores.geometry.plain)
         all_classes = scores.weight_sum * (logit + surprise) - logit_sum
         losses = losses + all_classes * (smoothing / scores.num_scored)
+    if labels.all_count:
+        return losses, None if options.class_weight is None else weights
     return torch.where(labels.counted, losses, 0), weights
 
 
-def _reduce(losses: Tensor, weights: Tensor, reduction: str) -> Tensor:
+def _reduce(losses: Tensor, weights: Tensor | None, reduction: str) -> Tensor:
     if reduction == "none":
         return losses if losses.ndim == 1 else losses.sum(0)
     if reduction == "sum":
         return losses.sum()
-    total = weights.sum(-1)
-    means = losses.sum(-1) / total.masked_fill(total == 0, 1)
+    if weights is None:
+        means = losses.mean(-1)
+    else:
+        total = weights.sum(-1)
+        means = losses.sum(-1) / total.masked_fill(total == 0, 1)
     return means if losses.ndim == 1 else means.sum()

@@ -133,10 +133,8 @@ class MarginHead(HeadBase):
         weight, count = self._whole_weight(), self.sub_centers
         batch = flatten_batch(features, weight, labels, None)
         read = read_labels(batch.labels, self.num_classes, self.ignore_index)
-        votes = read.index.new_zeros(self.num_classes, count)
-        parts = (
-            tensor.split(_VOTING_ROWS) for tensor in (batch.features, read.index, read.counted)
-        )
+        votes = read.safe.new_zeros(self.num_classes, count)
+        parts = (tensor.split(_VOTING_ROWS) for tensor in (batch.features, read.safe, read.counted))
         with without_autocast(weight):
             for rows, classes, counted in zip(*parts, strict=True):
                 centres = gather_rows(weight, classes, count).to(rows.dtype)

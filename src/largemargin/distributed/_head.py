@@ -98,15 +98,15 @@ class ShardedMarginHead(HeadBase):
         factor = ranks.size if self.scale_feature_grad else 1
         batch, weight = gather_batch(batch, self.weight, ranks, calls, factor)
         read = read_labels(batch.labels, self.num_classes, self.ignore_index)
-        owned = (read.index >= own.start) & (read.index < own.stop)
-        local = read._replace(masked=torch.where(owned & read.counted, read.index - own.start, -1))
+        owned = (read.safe >= own.start) & (read.safe < own.stop)
+        local = read._replace(masked=torch.where(owned & read.counted, read.safe - own.start, -1))
 
         options, sampling, progress = self._options(), self._sampling(), self._progress()
         spec = options.spec(features, weight)
         spec = spec._replace(keep=spec.keep or batch.features.requires_grad)
         rate = 1.0 if sampling is None else sampling.rate
         shards = ranks.split(self.num_classes)
-        num_scored = sum(sample_size(len(shard), read.index.numel(), rate) for shard in shards)
+        num_scored = sum(sample_size(len(shard), read.safe.numel(), rate) for shard in shards)
         with without_autocast(weight):
             scores = score_classes(batch, local, weight, own.start, options, spec, sampling)
             scores = combine_scores(scores, owned, num_scored, ranks)

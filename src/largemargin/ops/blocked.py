@@ -14,7 +14,8 @@ from largemargin.ops.products import large_empty, write_linear
 from largemargin.ops.spec import Layout, Problem, Spec, as_divisor, no_rival
 
 _CPU_BLOCK_LOGITS = 2**19
-_CPU_BLOCK_ROWS = (256, 4096)  # Thinner blocks starve the products; thicker ones leave the cache.
+_CPU_BLOCK_WEIGHTS = 2**21  # Rows that are normalised are read twice, and should stay in the cache.
+_CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
 _OTHER_BLOCK_ROWS = 2**15
 _WORKING_SHARE = 4  # Blocks in flight get this fraction of the budget; kept logits get the rest.
 _BLOCKS_IN_FLIGHT = 4
@@ -23,9 +24,10 @@ _BLOCKS_IN_FLIGHT = 4
 def block_classes(features: Tensor, spec: Spec) -> int:
     """How many classes to score at a time."""
     batch = max(features.shape[0], 1)
-    fewest, most = _CPU_BLOCK_ROWS
-    rows = _CPU_BLOCK_LOGITS // batch // fewest * fewest
-    rows = min(max(rows, fewest), most) if features.is_cpu else _OTHER_BLOCK_ROWS
+    weights = _CPU_BLOCK_WEIGHTS * (1 if spec.unit_weight else 4)
+    rows = min(_CPU_BLOCK_LOGITS // batch, weights // features.shape[1])
+    rows = max(rows // _CPU_FEWEST_ROWS, 1) * _CPU_FEWEST_ROWS
+    rows = rows if features.is_cpu else _OTHER_BLOCK_ROWS
     affordable = spec.budget // (_WORKING_SHARE * _BLOCKS_IN_FLIGHT * batch * features.itemsize)
     return max(min(rows, affordable) // spec.sub_centers, 1)
 

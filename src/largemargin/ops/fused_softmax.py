@@ -1,80 +1,80 @@
-"""Softmax and its cross-entropy on NVIDIA GPUs, along any axis of a contiguous tensor.
+"""Softmax and its cross-entropy along any axis: the choice of passes, and their autograd."""
 
-PyTorch's kernels would need three more passes to be safe for slices that are all -inf.
-"""
-
-import math
-from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from largemargin.ops import softmax_kernels as kernels
-from largemargin.ops.tiled import on_device_of
+from largemargin.ops import cpu_softmax
+from largemargin.ops.plain_softmax import plain_softmax, plain_surprise
+from largemargin.ops.rivals import suits_triton
+from largemargin.ops.second_derivatives import allows_shortcuts, grads_by_autograd
 
-_TILE_ELEMENTS = 4096
-_MIN_RUN = 32  # Adjacent positions in a tile, so that each load fills a cache line.
+# From this size on, the C library maps fresh pages for every tensor.
+_LARGE_CPU_ELEMENTS = 2**23
 
 
-class FusedSoftmax(torch.autograd.Function):
-    """``apply(x, dim, dtype)`` returns the probabilities in ``dtype``."""
+def probabilities(x: Tensor, dim: int) -> Tensor:
+    if (passes := _passes_for(x)) is None:
+        return plain_softmax(x, dim)
+    axis = _axis_in_memory(x, dim)
+    return _Softmax.apply(x.movedim(dim, axis).contiguous(), axis, passes).movedim(axis, dim)
 
+
+def surprise(x: Tensor, labels: Tensor, dim: int) -> Tensor:
+    """Return ``-log softmax`` at the labels, which are shaped like ``x`` without ``dim``."""
+    if (passes := _passes_for(x)) is None:
+        return plain_surprise(x, labels.unsqueeze(dim), dim).squeeze(dim)
+    axis = _axis_in_memory(x, dim)
+    ordered = x.movedim(dim, axis).contiguous()
+    return _Surprise.apply(ordered, labels.unsqueeze(axis), axis, passes).squeeze(axis)
+
+
+def _passes_for(x: Tensor) -> ModuleType | None:
+    if not allows_shortcuts() or x.numel() == 0:
+        return None
+    if suits_triton(x):
+        return import_module("largemargin.ops.tiled_softmax")
+    large = x.is_cpu and x.itemsize >= 4 and x.numel() >= _LARGE_CPU_ELEMENTS
+    return cpu_softmax if large else None
+
+
+def _axis_in_memory(x: Tensor, dim: int) -> int:
+    """Where to move ``dim`` so that a channels-last tensor is contiguous without a copy."""
+    return x.ndim - 1 if x.stride(dim) == 1 else dim
+
+
+class _Softmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        probabilities = torch.empty_like(x, dtype=dtype)
-        _launch(kernels.softmax_kernel, dim, x, probabilities)
-        ctx.save_for_backward(probabilities)
-        ctx.dim, ctx.dtype = dim, x.dtype
-        return probabilities
+    def forward(ctx: Any, x: Tensor, dim: int, passes: Any) -> Tensor:
+        p = passes.softmax(x, dim)
+        ctx.save_for_backward(p)
+        ctx.dim, ctx.dtype, ctx.passes = dim, x.dtype, passes
+        return p
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (p,) = ctx.saved_tensors
         if torch.is_grad_enabled():
             return p * (grad - (grad * p).sum(ctx.dim, keepdim=True)), None, None
-        out = torch.empty_like(p, dtype=ctx.dtype)
-        _launch(kernels.softmax_backward_kernel, ctx.dim, p, grad.contiguous(), out)
-        return out, None, None
+        return ctx.passes.softmax_backward(p, grad, ctx.dim, ctx.dtype), None, None
 
 
-class FusedSurprise(torch.autograd.Function):
-    """``apply(x, index, dim, plain)`` returns ``-log softmax`` at ``index``, in float32.
-
-    ``plain(x, index, dim)`` is the same in PyTorch ops, for second derivatives.
-    """
+class _Surprise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, dim: int, passes: Any) -> Tensor:
+        losses, *kept = passes.surprise(x, index, dim)
+        ctx.save_for_backward(x, index, *kept)
+        ctx.dim, ctx.passes = dim, passes
+        return losses
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, index: Tensor, dim: int, plain: Callable[..., Tensor]
-    ) -> Tensor:
-        peaks, totals = (x.new_empty(index.shape, dtype=torch.float32) for _ in range(2))
-        _launch(kernels.normalizer_kernel, dim, x, peaks, totals)
-        ctx.save_for_backward(x, index, peaks, totals)
-        ctx.dim, ctx.plain = dim, plain
-        # A total is at least 1, unless the whole slice is -inf.
-        return (peaks - x.gather(dim, index)).add_(totals.clamp_min(1).log_())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        x, index, peaks, totals = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, index, *kept = ctx.saved_tensors
         if torch.is_grad_enabled():
-            (out,) = torch.autograd.grad(ctx.plain(x, index, ctx.dim), x, grad, create_graph=True)
+            (out,) = grads_by_autograd(lambda x: [plain_surprise(x, index, ctx.dim)], [x], [grad])
         else:
-            out = torch.empty_like(x)
-            by_position = (index.contiguous(), peaks, totals, grad.contiguous())
-            _launch(kernels.surprise_backward_kernel, ctx.dim, x, *by_position, out)
+            out = ctx.passes.surprise_backward(x, index, grad, ctx.dim, *kept)
         return out, None, None, None
-
-
-def _launch(kernel: Any, dim: int, x: Tensor, *others: Tensor) -> None:
-    num_classes, inner = x.shape[dim], math.prod(x.shape[dim + 1 :])
-    count = x.numel() // num_classes
-    run = min(triton.next_power_of_2(inner), _MIN_RUN)
-    block_c = min(triton.next_power_of_2(num_classes), _TILE_ELEMENTS // run)
-    block_p = _TILE_ELEMENTS // block_c
-    with on_device_of(x):
-        kernel[(triton.cdiv(count, block_p),)](
-            x, *others, count, num_classes, inner, block_p, block_c, num_warps=8
-        )

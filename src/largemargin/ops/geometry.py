@@ -4,13 +4,13 @@ Autograd would take some thirty passes over (B, D) for these two formulas, which
 small head's step. It still gives their second derivatives, and the compiler gets the formulas.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
+from largemargin.ops.second_derivatives import allows_shortcuts, grads_by_autograd
 from largemargin.ops.spec import as_divisor
 
 
@@ -26,7 +26,7 @@ class Pairs(NamedTuple):
 
 def with_length(rows: Tensor, length: float = 1.0) -> Tensor:
     """Return the rows set to ``length``. A zero row stays zero, with a zero gradient."""
-    if _takes_shortcut(rows):
+    if rows.requires_grad and allows_shortcuts():
         return _WithLength.apply(rows, length)
     return _with_length(rows, length)[0]
 
@@ -34,17 +34,9 @@ def with_length(rows: Tensor, length: float = 1.0) -> Tensor:
 def measure_pairs(features: Tensor, rows: Tensor) -> Pairs:
     """Measure features (B, D) against weight rows (..., B, D)."""
     features = features if rows.ndim == 2 else features.expand_as(rows)
-    if _takes_shortcut(features, rows):
+    if (features.requires_grad or rows.requires_grad) and allows_shortcuts():
         return Pairs(*_MeasurePairs.apply(features, rows))
     return _measure_pairs(features, rows)[0]
-
-
-def _takes_shortcut(*inputs: Tensor) -> bool:
-    return (
-        not torch.compiler.is_compiling()
-        and not torch._C._are_functorch_transforms_active()
-        and any(tensor.requires_grad for tensor in inputs)
-    )
 
 
 def _with_length(rows: Tensor, length: float) -> tuple[Tensor, Tensor]:
@@ -56,13 +48,11 @@ def _with_length(rows: Tensor, length: float) -> tuple[Tensor, Tensor]:
 def _measure_pairs(features: Tensor, rows: Tensor) -> tuple[Pairs, tuple[Tensor, ...]]:
     dot = vecdot(features, rows)
     feature_norm, weight_norm = vector_norm(features, dim=-1), vector_norm(rows, dim=-1)
-    is_zero = feature_norm.logical_not()
-    feature_divisor = feature_norm.masked_fill(is_zero, torch.inf)
-    weight_divisor = as_divisor(weight_norm)
+    feature_divisor, weight_divisor = as_divisor(feature_norm), as_divisor(weight_norm)
     along = dot / weight_divisor
     across = features.addcmul(rows, (along / weight_divisor).unsqueeze(-1), value=-1)
     across_norm = vector_norm(across, dim=-1)
-    sin = (across_norm / feature_divisor).masked_fill_(is_zero, 1)
+    sin = (across_norm / feature_divisor).masked_fill_(feature_norm.logical_not(), 1)
     pairs = Pairs(dot, along / feature_divisor, sin, feature_norm, weight_norm)
     return pairs, (across, across_norm, feature_divisor, weight_divisor)
 
@@ -76,10 +66,12 @@ class _WithLength(torch.autograd.Function):
         return scaled
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, scaled, divisor = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return _by_autograd(lambda x: _with_length(x, ctx.length)[:1], [rows], [grad])[0], None
+            return *grads_by_autograd(
+                lambda x: _with_length(x, ctx.length)[:1], [rows], [grad]
+            ), None
         radial = (grad * scaled).sum(-1, keepdim=True)
         return grad.addcmul(scaled, radial, value=-(ctx.length**-2)).div_(divisor), None
 
@@ -96,7 +88,9 @@ class _MeasurePairs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         features, rows, cos, sin, across, across_norm, x_divisor, w_divisor = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return _by_autograd(lambda *both: _measure_pairs(*both)[0], [features, rows], grads)
+            return grads_by_autograd(
+                lambda *both: _measure_pairs(*both)[0], [features, rows], grads
+            )
         of_dot, of_cos, of_sin, of_feature_norm, of_weight_norm = grads
         of_angle = torch.zeros_like(cos) if of_sin is None else of_sin * cos
         if of_cos is not None:
@@ -118,14 +112,3 @@ class _MeasurePairs(torch.autograd.Function):
         if of_weight_norm is not None:
             grad_rows.addcmul_(rows, (of_weight_norm / w_divisor).unsqueeze(-1))
         return grad_features, grad_rows
-
-
-def _by_autograd(
-    formula: Callable[..., Sequence[Tensor]], inputs: list[Tensor], grads: Sequence[Tensor | None]
-) -> tuple[Tensor | None, ...]:
-    """Return the inputs' gradients in a form that can be differentiated again."""
-    # A view of its own, or one input's gradient would include what it gets through the other.
-    inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-    used = [pair for pair in zip(formula(*inputs), grads, strict=True) if pair[1] is not None]
-    outputs, upstream = zip(*used, strict=True)
-    return torch.autograd.grad(outputs, inputs, upstream, create_graph=True, allow_unused=True)

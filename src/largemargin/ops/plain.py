@@ -2,22 +2,35 @@
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from largemargin.ops.geometry import with_length
 from largemargin.ops.products import linear
-from largemargin.ops.spec import Problem, Rivals, Spec, gather_rows, no_rival
+from largemargin.ops.spec import Problem, Rivals, Spec, as_divisor, gather_rows, no_rival
 
 
 def plain_logits(
     features: Tensor, weight: Tensor, unit_weight: bool, sub_centers: int, dtype: torch.dtype
 ) -> Tensor:
     """Return the margin-free logits (B, C), computed in ``dtype``."""
-    if unit_weight:
-        weight = with_length(weight.to(features.dtype))
-    logits = linear(features.to(dtype), weight.to(dtype))
+    if unit_weight and _is_inference_on_few_rows(features, weight, dtype):
+        logits = linear(features, weight).div_(as_divisor(vector_norm(weight, dim=1)))
+    else:
+        weight = with_length(weight.to(features.dtype)) if unit_weight else weight
+        logits = linear(features.to(dtype), weight.to(dtype))
     if sub_centers == 1:
         return logits
     return logits.unflatten(1, (weight.shape[0] // sub_centers, sub_centers)).max(2).values
+
+
+def _is_inference_on_few_rows(features: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether it is cheaper, and as exact, to scale the logits than a copy of the weight."""
+    return (
+        not torch.compiler.is_compiling()
+        and not torch.is_grad_enabled()
+        and features.dtype == weight.dtype == dtype
+        and features.shape[0] <= features.shape[1]
+    )
 
 
 def rivals_of_logits(logits: Tensor, labels: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from largemargin.ops.spec import Problem, Rivals, Spec, gather_rows, rows_of, wi
 
 HAS_TRITON = find_spec("triton") is not None
 # Up to this many logits and weights, the number of ops matters more than their size.
-_PLAIN_ELEMENTS = 2**16
+_PLAIN_ELEMENTS = 2**18
 _PLAIN_COPIES = 4
 
 
@@ -77,7 +77,7 @@ def _forward(
     problem = Problem(features, weight, labels, sum_weight)
     spec = Spec(backend, unit_weight, sub_centers, dtype, budget, keep)
     layouts = _backend(spec).saved_layouts(problem, spec)
-    kept, prepared = (large_empty(*layout, weight.device) for layout in layouts)
+    kept, prepared = (large_empty(shape, kind, weight.device) for shape, kind in layouts)
     with without_autocast(weight):
         rivals, logit_sum = _backend(spec).forward(problem, spec, (kept, prepared))
     rows = gather_rows(weight, labels, sub_centers).to(features.dtype)
@@ -106,7 +106,7 @@ def _backward(
     with without_autocast(weight):
         results = _backend(spec).backward(problem, spec, saved, rivals, grads[:2], needs)
     if needs[1]:
-        index = rows_of(labels.clamp_min(0), sub_centers).flatten()
+        index = rows_of(labels.relu(), sub_centers).flatten()
         _add_rows_(results[1], index, grads[2].flatten(0, -2))
     return [result for result in results if result is not None]
 

@@ -13,19 +13,19 @@ _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 @triton.jit
 def _score_tile(
-    features,
-    weight,
-    rows,
-    classes,
-    batch,
-    num_classes,
+    features: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    batch: tl.tensor,
+    num_classes: tl.tensor,
     WIDTH: tl.constexpr,
     SUB_CENTERS: tl.constexpr,
     BLOCK_B: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
-):
+) -> tuple[tl.tensor, tl.tensor]:
     """Return a tile of float32 logits, and the first sub-centre that reaches each."""
     # Past an edge the last row is read again, which keeps masks out of the inner loop.
     feature_rows = features + tl.minimum(rows, batch - 1).to(tl.int64)[:, None] * WIDTH
@@ -54,7 +54,15 @@ def _score_tile(
 
 
 @triton.jit
-def _mask_tile(logits, labels, rows, classes, batch, num_classes, MIXED: tl.constexpr):
+def _mask_tile(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    batch: tl.tensor,
+    num_classes: tl.tensor,
+    MIXED: tl.constexpr,
+) -> tl.tensor:
     """Set the labels' logits, and those past the last class, to -inf."""
     label = tl.load(labels + rows, mask=rows < batch, other=-1).to(tl.int32)
     hidden = (classes[None, :] == label[:, None]) | (classes[None, :] >= num_classes)
@@ -75,18 +83,18 @@ def _mask_tile(logits, labels, rows, classes, batch, num_classes, MIXED: tl.cons
 #            sees that from the result, and has `gradient_kernel` write those rows again.
 @triton.jit(do_not_specialize=["batch", "num_classes", "tiles_per_split", "kept_classes"])
 def rivals_kernel(
-    features,
-    weight,
-    labels,
-    sum_weight,
-    partial_rivals,
-    partial_sums,
-    kept,
-    kept_stride,
-    kept_classes,
-    batch,
-    num_classes,
-    tiles_per_split,
+    features: tl.tensor,
+    weight: tl.tensor,
+    labels: tl.tensor,
+    sum_weight: tl.tensor | None,
+    partial_rivals: tl.tensor,
+    partial_sums: tl.tensor,
+    kept: tl.tensor,
+    kept_stride: tl.tensor,
+    kept_classes: tl.tensor,
+    batch: tl.tensor,
+    num_classes: tl.tensor,
+    tiles_per_split: tl.tensor,
     WIDTH: tl.constexpr,
     SUB_CENTERS: tl.constexpr,
     MIXED: tl.constexpr,
@@ -94,7 +102,7 @@ def rivals_kernel(
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
-):
+) -> None:
     rows = tl.program_id(0) * BLOCK_B + tl.arange(0, BLOCK_B)
     first_tile = tl.program_id(1) * tiles_per_split
     last_tile = tl.minimum(first_tile + tiles_per_split, tl.cdiv(num_classes, BLOCK_C))
@@ -141,21 +149,21 @@ def rivals_kernel(
     ]
 )  # fmt: skip
 def gradient_kernel(
-    features,
-    weight,
-    labels,
-    sum_weight,
-    shift,
-    rivals_share,
-    sum_share,
-    out,
-    out_stride,
-    only_shifted,
-    first_tile,
-    stop_tile,
-    batch,
-    num_classes,
-    tiles_per_split,
+    features: tl.tensor,
+    weight: tl.tensor,
+    labels: tl.tensor,
+    sum_weight: tl.tensor | None,
+    shift: tl.tensor,
+    rivals_share: tl.tensor,
+    sum_share: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    only_shifted: tl.tensor,
+    first_tile: tl.tensor,
+    stop_tile: tl.tensor,
+    batch: tl.tensor,
+    num_classes: tl.tensor,
+    tiles_per_split: tl.tensor,
     WIDTH: tl.constexpr,
     SUB_CENTERS: tl.constexpr,
     MIXED: tl.constexpr,
@@ -163,7 +171,7 @@ def gradient_kernel(
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
-):
+) -> None:
     rows = tl.program_id(0) * BLOCK_B + tl.arange(0, BLOCK_B)
     row_shift = tl.load(shift + rows, mask=rows < batch, other=0.0)
     start = first_tile + tl.program_id(1) * tiles_per_split
@@ -194,7 +202,15 @@ def gradient_kernel(
 
 
 @triton.jit
-def _load_rows(matrix, rows, dims, num_rows, row_stride, dim_stride, WIDTH: tl.constexpr):
+def _load_rows(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    dims: tl.tensor,
+    num_rows: tl.tensor,
+    row_stride: tl.tensor,
+    dim_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     inside = (rows[:, None] < num_rows) & (dims[None, :] < WIDTH)
     offsets = rows[:, None] * row_stride + dims.to(tl.int64)[None, :] * dim_stride
     return tl.load(matrix + offsets, mask=inside, other=0.0).to(tl.float32)
@@ -210,18 +226,18 @@ def _load_rows(matrix, rows, dims, num_rows, row_stride, dim_stride, WIDTH: tl.c
 # Traps      A zero row gives zeros.
 @triton.jit(do_not_specialize=["num_rows"])
 def weight_rows_kernel(
-    weight,
-    grad,
-    scale,
-    out,
-    num_rows,
-    row_stride,
-    dim_stride,
+    weight: tl.tensor,
+    grad: tl.tensor | None,
+    scale: tl.tensor | None,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    row_stride: tl.tensor,
+    dim_stride: tl.tensor,
     WIDTH: tl.constexpr,
     UNIT: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_D: tl.constexpr,
-):
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
     square = tl.zeros((BLOCK_R,), tl.float32)
     radial = tl.zeros((BLOCK_R,), tl.float32)

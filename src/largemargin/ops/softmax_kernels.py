@@ -1,4 +1,4 @@
-"""Triton kernels of softmax and its cross-entropy. `largemargin.ops.fused_softmax` launches them.
+"""Triton kernels of softmax and its cross-entropy. `largemargin.ops.tiled_softmax` launches them.
 
 Layout     A contiguous (outer, C, inner) tensor. A position is an (outer, inner) pair.
 Grid       (position tiles,); a program walks the classes of its positions.
@@ -14,12 +14,19 @@ _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def _positions(BLOCK_P: tl.constexpr):
+def _positions(BLOCK_P: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P)
 
 
 @triton.jit
-def _tile(start, count, num_classes, inner, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+def _tile(
+    start: tl.tensor,
+    count: tl.tensor,
+    num_classes: tl.tensor,
+    inner: tl.tensor,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """Return the offsets of a (positions, classes) tile, and which of them exist."""
     positions, classes = _positions(BLOCK_P), start + tl.arange(0, BLOCK_C)
     first = positions // inner * inner * num_classes + positions % inner
@@ -28,7 +35,14 @@ def _tile(start, count, num_classes, inner, BLOCK_P: tl.constexpr, BLOCK_C: tl.c
 
 
 @triton.jit
-def _peak_and_total(x, count, num_classes, inner, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+def _peak_and_total(
+    x: tl.tensor,
+    count: tl.tensor,
+    num_classes: tl.tensor,
+    inner: tl.tensor,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     peak = tl.full((BLOCK_P,), _LOWEST, tl.float32)
     total = tl.zeros((BLOCK_P,), tl.float32)
     for start in range(0, num_classes, BLOCK_C):
@@ -41,7 +55,15 @@ def _peak_and_total(x, count, num_classes, inner, BLOCK_P: tl.constexpr, BLOCK_C
 
 
 @triton.jit
-def softmax_kernel(x, out, count, num_classes, inner, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+def softmax_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    num_classes: tl.tensor,
+    inner: tl.tensor,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     peak, total = _peak_and_total(x, count, num_classes, inner, BLOCK_P, BLOCK_C)
     inverse = 1.0 / tl.where(total == 0, 1.0, total)
     for start in range(0, num_classes, BLOCK_C):
@@ -53,9 +75,15 @@ def softmax_kernel(x, out, count, num_classes, inner, BLOCK_P: tl.constexpr, BLO
 
 @triton.jit
 def softmax_backward_kernel(
-    probabilities, grad, out, count, num_classes, inner,
-    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
-):  # fmt: skip
+    probabilities: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    num_classes: tl.tensor,
+    inner: tl.tensor,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     expected = tl.zeros((BLOCK_P,), tl.float32)
     for writing in tl.static_range(2):
         for start in range(0, num_classes, BLOCK_C):
@@ -71,8 +99,15 @@ def softmax_backward_kernel(
 
 @triton.jit
 def normalizer_kernel(
-    x, peaks, totals, count, num_classes, inner, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr
-):
+    x: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    count: tl.tensor,
+    num_classes: tl.tensor,
+    inner: tl.tensor,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     peak, total = _peak_and_total(x, count, num_classes, inner, BLOCK_P, BLOCK_C)
     positions = _positions(BLOCK_P)
     tl.store(peaks + positions, peak, mask=positions < count)
@@ -81,9 +116,18 @@ def normalizer_kernel(
 
 @triton.jit
 def surprise_backward_kernel(
-    x, labels, peaks, totals, grad, out, count, num_classes, inner,
-    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor,
+    labels: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    num_classes: tl.tensor,
+    inner: tl.tensor,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     positions = _positions(BLOCK_P)
     label = tl.load(labels + positions, mask=positions < count, other=0).to(tl.int32)
     peak = tl.load(peaks + positions, mask=positions < count, other=0.0)

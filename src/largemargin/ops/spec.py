@@ -9,7 +9,7 @@ from torch import Tensor
 
 BACKENDS = ("auto", "plain", "blocked", "triton")
 
-Layout = tuple[tuple[int, ...], torch.dtype]
+Layout = tuple[tuple[int | torch.SymInt, ...], torch.dtype]
 
 
 class Spec(NamedTuple):
@@ -77,7 +77,7 @@ def default_budget(device: torch.device) -> int:
 
 def as_divisor(norm: Tensor) -> Tensor:
     """Return norms with 0 made infinite: a zero vector divided by it is 0, with gradient 0."""
-    return norm.masked_fill(norm.logical_not(), torch.inf)
+    return torch.threshold(norm, 0, torch.inf)
 
 
 def rows_of(classes: Tensor, sub_centers: int) -> Tensor:
@@ -89,7 +89,7 @@ def rows_of(classes: Tensor, sub_centers: int) -> Tensor:
 
 def gather_rows(weight: Tensor, labels: Tensor, sub_centers: int) -> Tensor:
     """Return the labels' weight rows. A label of -1 gets class 0's, which callers ignore."""
-    index = rows_of(labels.clamp_min(0), sub_centers)
+    index = rows_of(labels.relu(), sub_centers)
     if weight.shape[0] == 0:  # A shard can be empty.
         return weight.new_zeros(*index.shape, weight.shape[1])
     if index.ndim == 1:

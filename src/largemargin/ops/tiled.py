@@ -55,7 +55,7 @@ def tile_settings(width: int, sub_centers: int, dtype: torch.dtype) -> dict[str,
 def saved_layouts(problem: Problem, spec: Spec) -> tuple[Layout, Layout]:
     """The kept exponentials, and the weight as the products read it, unless it is so already."""
     weight, batch = problem.weight, problem.features.shape[0]
-    kept = 0
+    kept: int | torch.SymInt = 0
     if spec.keep and _can_keep(problem, spec):
         room = (spec.budget - spec.budget // _WORKING_SHARE) // spec.dtype.itemsize
         kept = torch.sym_min(batch * _tiles(weight.shape[0]) * _TILE_CLASSES, room)

@@ -24,7 +24,7 @@ def top_classes(features: Tensor, weight: Tensor, k: int, spec: Spec) -> TopClas
     compiling = torch.compiler.is_compiling()
     size = _COMPILED_BLOCK if compiling else block_classes(features, spec)
     cast = features.to(block_dtype(features, spec))
-    top = None
+    parts: list[TopClasses] = []
     for index, rows in enumerate(weight.split(size * spec.sub_centers)):
         logits = linear(cast, rows.to(cast.dtype)).to(features.dtype)
         if spec.unit_weight:
@@ -34,10 +34,10 @@ def top_classes(features: Tensor, weight: Tensor, k: int, spec: Spec) -> TopClas
         best, classes = _top_k(logits, k)
         peak = best[:, :1] if len(rows) else best.new_full((len(best), 1), no_rival(best.dtype))
         log_sum_exp = logits.sub_(peak).exp_().sum(1).log_().add_(peak[:, 0])
-        block = TopClasses(best, classes + index * size, log_sum_exp)
-        top = block if top is None else merge([top, block], k)
-    assert top is not None
-    return top
+        parts.append(TopClasses(best, classes + index * size, log_sum_exp))
+        if len(parts) > 1 and len(parts) * k > size:
+            parts = [merge(parts, k)]
+    return merge(parts, k) if len(parts) > 1 else parts[0]
 
 
 def merge(parts: list[TopClasses], k: int) -> TopClasses:
@@ -49,13 +49,13 @@ def merge(parts: list[TopClasses], k: int) -> TopClasses:
 
 
 def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    batch, count = logits.shape
+    count = logits.shape[1]
     if count % _RUN or count < 8 * k * _RUN:
         return logits.topk(min(k, count))
     # topk looks at one value at a time and amax is vectorised. The best k logits lie in the k
     # runs with the best maxima, so only those are searched.
     stride = count // _RUN
-    runs = logits.view(batch, _RUN, stride).amax(1).topk(k).indices
+    runs = logits.unflatten(1, (_RUN, stride)).amax(1).topk(k).indices
     members = (runs.unsqueeze(2) + torch.arange(0, count, stride, device=runs.device)).flatten(1)
     best, places = logits.gather(1, members).topk(k)
     return best, members.gather(1, places)

@@ -1,0 +1,41 @@
+"""``python -m benchmarks [SECTION ...] [--write]``."""
+
+import argparse
+import random
+
+import torch
+
+from benchmarks import growth, inference, options, sampling, sharded, softmax, training_step
+from benchmarks.report import describe_machine, write_to_docs
+
+SECTIONS = {
+    "step": training_step.run,
+    "options": options.run,
+    "inference": inference.run,
+    "growth": growth.run,
+    "softmax": softmax.run,
+    "sampling": sampling.run,
+    "sharded": sharded.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time the library.")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--write", action="store_true", help="put the results into docs/")
+    parser.add_argument("--seed", type=int, help="repeat the random shapes of a run with this seed")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    for name in arguments.sections or SECTIONS:
+        random.seed(arguments.seed)
+        torch.manual_seed(0)
+        result = SECTIONS[name]()
+        text = f"{describe_machine()}\n\n{result.text}"
+        print(f"\n## {name}\n\n{text}", flush=True)
+        if arguments.write:
+            write_to_docs(name, result._replace(text=text))
+
+
+if __name__ == "__main__":
+    main()
