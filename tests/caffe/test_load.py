@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from largemargin import InverseDecay, LSoftmax, MarginHead, SphereFace
-from largemargin.caffe import load
+from largemargin.caffe import load, train_solver
 from largemargin.caffe._schema import ModelMessage
 
 
@@ -144,13 +144,17 @@ def test_a_renamed_layer_starts_afresh_only_on_request(nets, tmp_path):
     torch.testing.assert_close(net.backbone.state_dict(), load_final(folder).backbone.state_dict())
 
 
-def test_swapped_files_are_explained(nets):
+def test_swapped_files_are_explained(nets, tmp_path):
     folder = nets / "lsoftmax_lmdb"
 
     with pytest.raises(ValueError, match=r"expected a \.prototxt"):
         load(folder / "final32.caffemodel")
     with pytest.raises(ValueError, match=r"is not a binary \.caffemodel"):
         load(folder / "net.prototxt", folder / "net.prototxt")
+    with pytest.raises(ValueError, match="expected a net, got a solver"):
+        load(folder / "solver.prototxt")
+    with pytest.raises(ValueError, match="expected a solver, got a net"):
+        train_solver(folder / "net.prototxt", tmp_path)
 
 
 def test_a_prototxt_saved_on_windows_loads(nets, tmp_path):

@@ -20,7 +20,14 @@ from largemargin.caffe._schema import (
     BlobMessage,
     ModelMessage,
     NetMessage,
+    SolverMessage,
 )
+
+# For each kind of text file: the kind that gets mistaken for it, and what to say then.
+_MIX_UPS = {
+    NetMessage: (SolverMessage, "expected a net, got a solver. Give the net that it names."),
+    SolverMessage: (NetMessage, "expected a solver, got a net. Give the solver that names it."),
+}
 
 
 @contextmanager
@@ -37,13 +44,18 @@ def naming_layer(layer: Message) -> Any:
     return naming(f"layer {layer.name!r} ({layer.type})")
 
 
+def read_text(path: Path, kind: str) -> str:
+    """Return the text of a file, which the error calls a ``kind``."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"expected a {kind} saved as UTF-8, got other bytes.") from None
+
+
 def read_prototxt(path: Path, message_class: Any) -> Message:
     """Parse a net's or a solver's file."""
     with naming(path):
-        try:
-            return parse_prototxt(path.read_text(encoding="utf-8-sig"), message_class)
-        except UnicodeDecodeError:
-            raise ValueError("expected a .prototxt in UTF-8, got other bytes.") from None
+        return parse_prototxt(read_text(path, ".prototxt"), message_class)
 
 
 def parse_prototxt(text: str, message_class: Any) -> Message:
@@ -51,6 +63,10 @@ def parse_prototxt(text: str, message_class: Any) -> Message:
     try:
         message = text_format.Parse(text, message_class())
     except text_format.ParseError as error:
+        other_class, mix_up = _MIX_UPS[message_class]
+        with suppress(text_format.ParseError):
+            text_format.Parse(text, other_class())
+            raise ValueError(mix_up) from None
         # An unknown layer type says more than the unknown setting that comes with it.
         with suppress(text_format.ParseError):
             _check_layers(text_format.Parse(text, message_class(), allow_unknown_field=True))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from largemargin.caffe._files import naming, read_mean
+from largemargin.caffe._files import naming, read_mean, read_text
 from largemargin.caffe._layers import options_of
 from largemargin.caffe._lmdb import read_lmdb
 from largemargin.caffe._paths import SearchPath
@@ -135,7 +135,7 @@ def _read_entries(path: Path) -> list[tuple[str, int]]:
     """Read a list as Caffe does. Unlike in our own lists, a repeated line counts again."""
     entries = []
     with naming(path):
-        for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1):
+        for number, line in enumerate(read_text(path, "list of images").splitlines(), start=1):
             if entry := _ENTRY.fullmatch(line.strip()):
                 entries.append((entry[1].replace("\\", "/"), int(entry[2])))
             elif line.strip():
