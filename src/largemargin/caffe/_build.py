@@ -186,13 +186,13 @@ class _Graph:
         node, softmax = output.node, None
         head: MarginHead | None = None
         if node and self.scored is None and isinstance(node.module, Softmax):
-            node, softmax = node.inputs[0], node.module
+            softmax, node = node.module, node.inputs[0]
         last_axis = len(output.shape) - 1
         class_axis = self.class_axis if softmax is None else softmax.axis
         if node and isinstance(node.module, MarginHead):
-            node, head = node.inputs[0], node.module
+            head, node = node.module, node.inputs[0]
         elif node and type(node.module) is nn.Linear and class_axis == last_axis:
-            node, head = node.inputs[0], SoftmaxHead(node.module, self.ignore_label)
+            head, node = SoftmaxHead(node.module, self.ignore_label), node.inputs[0]
 
         needed = {node}
         for other in reversed(self.nodes):

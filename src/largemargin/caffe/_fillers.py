@@ -70,7 +70,7 @@ class _FilledAtFirstCall(nn.modules.lazy.LazyModuleMixin):
                 filler.fill(blob)
 
 
-class LazyConvolution(_FilledAtFirstCall, nn.LazyConv2d):
+class LazyConvolution(_FilledAtFirstCall, nn.LazyConv2d):  # type: ignore[misc]
     """Becomes an ``nn.Conv2d`` at its first call."""
 
 

@@ -1,5 +1,6 @@
 """The Caffe layers that PyTorch has no equal of. Each registers its blobs in Caffe's order."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -8,6 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from largemargin import LSoftmax, MarginHead, softmax
+
+_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SUM": torch.add,
+    "PROD": torch.mul,
+    "MAX": torch.maximum,
+}
 
 
 def _along(values: Tensor, x: Tensor, axis: int = 1) -> Tensor:
@@ -117,8 +124,7 @@ class Eltwise(nn.Module):
     def forward(self, *blobs: Tensor) -> Tensor:
         if self.coefficients:
             blobs = tuple(c * blob for c, blob in zip(self.coefficients, blobs, strict=True))
-        combine = {"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}[self.operation]
-        return reduce(combine, blobs)  # type: ignore[arg-type]
+        return reduce(_OPERATIONS[self.operation], blobs)
 
     def extra_repr(self) -> str:
         return ", ".join((self.operation, *map(str, self.coefficients)))
