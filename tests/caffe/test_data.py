@@ -15,6 +15,7 @@ from largemargin.caffe._schema import DatumMessage, NetMessage
 from largemargin.caffe._sources import sampled_rows, wrapping_rows
 from largemargin.caffe._transform import Transform
 from largemargin.training import ImageFormat, RunFolder, read_image
+from largemargin.training._batches import load_batches
 
 RGB = np.arange(2 * 3 * 4 * 5, dtype=np.uint8).reshape(2, 3, 4, 5)
 
@@ -55,12 +56,21 @@ def test_lmdb_records_are_read_as_rgb(tmp_path, datum):
         ([raw(RGB[0]), raw(RGB[0, :1])], "images of one shape"),
         ([raw(RGB[0]) | {"data": b"short"}], "got 5 bytes"),
         ([{"float_data": [1.0]}], "float_data is not supported"),
-        ([{"data": b"text", "encoded": True}], "record b'00000000': cannot read its encoded"),
+        ([raw(RGB[0]), encoded(RGB[0])], r"got \(3, 4, 5\), encoded"),
     ],
 )
 def test_a_bad_record_is_named(tmp_path, datums, message):
     with pytest.raises(ValueError, match=message):
         read_lmdb(write_lmdb(tmp_path, *datums))
+
+
+def test_worker_processes_decode_encoded_records(tmp_path):
+    samples = read_lmdb(write_lmdb(tmp_path, encoded(RGB[0]), encoded(RGB[1])))
+    rows = [np.array([1]), np.array([0])]
+
+    batches = load_batches(samples, ImageFormat(3, 4, 5), rows, workers=1)
+
+    np.testing.assert_array_equal(torch.cat([pixels for pixels, _ in batches]), RGB[::-1])
 
 
 @pytest.mark.parametrize("length", [0, 100, 20_000])
@@ -133,6 +143,43 @@ def test_lists_may_have_a_root_folder_spaces_and_windows_habits(example, nets, t
 
     expected = first_loss(nets / "lsoftmax_images" / "solver.prototxt", tmp_path / "run")
     assert first_loss(solver, tmp_path / "run") == expected
+
+
+def with_training_records(solver, datums):
+    shutil.rmtree(solver.parent / "train_lmdb")
+    write_lmdb(solver.parent / "train_lmdb", *datums)
+    return solver
+
+
+def test_encoded_colour_records_forced_to_grey_train_as_the_raw_ones_do(example, nets, tmp_path):
+    original = nets / "lsoftmax_lmdb"
+    samples = read_lmdb(original / "train_lmdb")
+    colour = samples.inputs[np.arange(16)].repeat(3, axis=1)
+    solver = example("lsoftmax_lmdb", {"mean_value": "force_gray: true mean_value"})
+    with_training_records(solver, map(encoded, colour, samples.labels))
+
+    expected = first_loss(original / "solver.prototxt", tmp_path / "run")
+    assert first_loss(solver, tmp_path / "run") == expected
+
+
+GREY = np.random.default_rng(0).integers(256, size=(1, 28, 28), dtype=np.uint8).repeat(3, axis=0)
+
+
+@pytest.mark.parametrize(
+    ("datum", "message"),
+    [
+        ({"data": b"text", "encoded": True}, "cannot read record b'00000001' of .*train_lmdb"),
+        (encoded(GREY) | {"data": encoded(GREY)["data"][:200]}, "cannot read record b'00000001'"),
+        (encoded(RGB[0]), "differ in size.*00000001.* is 4 x 5"),
+    ],
+)
+def test_a_bad_encoded_record_is_named_before_training(example, tmp_path, datum, message):
+    solver = example("lsoftmax_lmdb", {"mean_value": "force_gray: true mean_value"})
+
+    with pytest.raises(ValueError, match=message):
+        train_solver(with_training_records(solver, [encoded(GREY), datum]), tmp_path / "run")
+
+    assert not (tmp_path / "run").exists()
 
 
 def test_the_working_folder_is_searched_before_the_solvers(nets, tmp_path, monkeypatch):

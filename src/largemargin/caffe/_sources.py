@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -70,12 +70,13 @@ def open_source(layer: Message) -> Source:
     if layer.type == "Data":
         if choice(options, "backend") != "LMDB":
             raise ValueError("backend LEVELDB, the default, is not supported. Use backend: LMDB.")
-        samples = read_lmdb(options.source, _stated_channels(layer))
-        image_format = ImageFormat(*samples.inputs.shape[1:])
+        samples = read_lmdb(options.source)
+        image_format = _lmdb_format(samples, _stated_channels(layer))
     else:
         names, labels = zip(*_read_entries(Path(options.source)), strict=True)
         paths = [options.root_folder + name for name in names]
-        size = _stated_size(layer) or _common_size(paths)
+        remedy = "Set new_height and new_width"
+        size = _stated_size(layer) or _common_format(paths, remedy).shape[1:]
         image_format = ImageFormat(_stated_channels(layer) or 3, *size)
         samples = Samples.from_arrays(np.array(paths, dtype=object), np.array(labels), names)
     return Source(samples, image_format, _mean(layer, image_format))
@@ -163,12 +164,23 @@ def _stated_size(layer: Message) -> tuple[int, int] | None:
     return size if any(size) else None
 
 
-def _common_size(paths: list[str]) -> tuple[int, int]:
-    examples = {typical_format([path]).shape[1:]: path for path in paths}
-    if len(examples) > 1:
-        found = some_of([f"{path} is {h} x {w}" for (h, w), path in examples.items()])
-        raise ValueError(f"its images differ in size ({found}). Set new_height and new_width.")
-    return next(iter(examples))
+def _lmdb_format(samples: Samples, channels: int | None) -> ImageFormat:
+    if samples.on_disk:
+        found = _common_format(list(samples.inputs), "Resize them when you make the LMDB")
+        return replace(found, channels=channels or found.channels)
+    if channels not in (None, samples.inputs.shape[1]):
+        raise ValueError("force_color and force_gray apply only to encoded images.")
+    return ImageFormat(*samples.inputs.shape[1:])
+
+
+def _common_format(images: list[str], remedy: str) -> ImageFormat:
+    """Return the one size that the images must have, in colour if any of them is."""
+    formats = {typical_format([image]): image for image in images}
+    sizes = {found.shape[1:]: image for found, image in formats.items()}
+    if len(sizes) > 1:
+        examples = some_of([f"{image} is {h} x {w}" for (h, w), image in sizes.items()])
+        raise ValueError(f"its images differ in size ({examples}). {remedy}.")
+    return max(formats, key=lambda found: found.channels)
 
 
 def _mean(layer: Message, image_format: ImageFormat) -> Tensor | None:
