@@ -235,13 +235,14 @@ def write_folder(root, classes):
     return root
 
 
-def test_other_data_replaces_the_sources_and_a_missing_mean(example, tmp_path):
+def test_other_data_replaces_the_sources_and_a_missing_mean(example, tmp_path, caplog):
     solver, run = example("lsoftmax_images", {"num_output: 10": "num_output: 3"}), tmp_path / "run"
     for file in [*solver.parent.glob("*.txt"), *solver.parent.glob("*.binaryproto")]:
         file.unlink()
     data = write_folder(tmp_path / "data", ["cat", "dog"])
 
     train_solver(solver, run, data=data, image_size=(32, 30), steps=2, stop_after=1)
+    assert caplog.text.count("mean_file is missing") == 1
     summary = resume_solver(RunFolder.open(run), data=data.rename(tmp_path / "moved"))
 
     model = load_run(run)

@@ -53,6 +53,8 @@ class Feeds:
         natural = splits.train.natural_format()
         if natural is None:
             raise ValueError("a Caffe net takes images, but the data holds feature vectors.")
+        if any(map(needs_mean_of_data, (plan.train_source, plan.test_source))):
+            _log.warning("The net's mean_file is missing, so the data's own mean is used.")
         sources: list[Source] = []
         parts = (plan.train_source, splits.train), (plan.test_source, splits.test or splits.train)
         for layer, samples in parts:

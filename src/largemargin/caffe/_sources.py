@@ -1,6 +1,5 @@
 """What a ``Data`` or ``ImageData`` layer feeds to a net, and in which order."""
 
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,8 +21,6 @@ from largemargin.training._data.samples import some_of
 
 _ENTRY = re.compile(r"(.+?)[\s,;]+([-+]?\d+)")
 _IMAGES_IN_A_MEAN = 10_000
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,6 @@ def pin_paths(layer: Message, search: SearchPath, *, own_data: bool) -> None:
         except ValueError:
             if own_data:
                 raise
-            _log.warning("There is no %s, so the data's own mean is used.", transform.mean_file)
             transform.mean_file = ""  # Set but empty: see needs_mean_of_data.
 
 
