@@ -63,7 +63,7 @@ def margin_free() -> dict[str, Loss]:
     found: dict[str, Loss] = {"Linear + CE": linear_and_cross_entropy}
     if hasattr(F, "linear_cross_entropy"):
         chunked = nn.LinearCrossEntropyOptions()
-        found["linear_cross_entropy"] = lambda x, weight, labels: F.linear_cross_entropy(
+        found["Chunked linear_cross_entropy"] = lambda x, weight, labels: F.linear_cross_entropy(
             x, weight, labels, options=chunked
         )
     if ON_GPU and find_spec("liger_kernel"):

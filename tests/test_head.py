@@ -28,11 +28,26 @@ def test_a_new_weight_is_he_initialised_from_the_seed():
 
 def test_a_head_made_on_the_meta_device_is_whole_after_a_reset():
     margin = AdaFace(torch.linspace(0.1, 0.4, 5))
-    head = MarginHead(4, 5, margin, device="meta").to_empty(device="cpu")
+    options = {"class_weight": torch.rand(5)}
+    head = MarginHead(4, 5, margin, device="meta", **options).to_empty(device="cpu")
     head.reset_parameters()
     x, labels = batch_for(head)
 
-    assert_near(head(x, labels), head_with(head.weight, margin)(x, labels))
+    assert_near(head(x, labels), head_with(head.weight, margin, **options)(x, labels))
+
+
+def test_a_head_built_without_memory_is_whole_once_its_state_is_assigned():
+    # As Hugging Face's `from_pretrained` loads a model.
+    margin = AdaFace(torch.linspace(0.1, 0.4, 5))
+    saved = MarginHead(4, 5, margin, class_weight=torch.rand(5))
+    with torch.device("meta"):
+        head = MarginHead(4, 5, margin, class_weight=torch.ones(5))
+    x, labels = batch_for(saved)
+
+    head.load_state_dict(saved.state_dict(), assign=True)
+
+    assert torch.equal(head(x, labels), saved(x, labels))
+    assert head.stats == saved.stats
 
 
 def test_from_linear_predicts_as_the_layer_did_and_shares_nothing():

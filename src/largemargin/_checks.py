@@ -40,6 +40,12 @@ def check_number(
     raise ValueError(f"{name} must be a finite number {lower}{upper}, got {value!r}.{hint}")
 
 
+def check_numbers(name: str, values: Tensor, maximum: float = math.inf, hint: str = "") -> None:
+    """Check that a setting's values are finite and lie in [0, maximum], if it has values yet."""
+    for bound in () if values.is_meta else torch.aminmax(values):
+        check_number(name, bound.item(), 0, maximum, hint=hint)
+
+
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")

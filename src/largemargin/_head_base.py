@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from largemargin._checks import check_integer, check_number
+from largemargin._checks import check_integer, check_number, check_numbers
 from largemargin._forward import Sampling
 from largemargin._loss import Outcome
 from largemargin._options import Options, Progress, checked_class_sizes
@@ -16,7 +16,6 @@ from largemargin.margins import LSoftmax, Margin
 from largemargin.stats import Record, Stats, summarize
 
 DEFAULT_MARGIN = LSoftmax()
-_SIZE_PREFIX = "class_margin_"
 _KEYWORD_DEFAULTS = {**Options._field_defaults, "sample_rate": 1.0, "sparse": False}
 
 
@@ -64,15 +63,13 @@ class HeadBase(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=device))
         if class_weight is not None:
-            for bound in torch.aminmax(class_weight):
-                check_number("class_weight", bound.item())
-            class_weight = class_weight.detach().to(self.weight.device, copy=True)
+            check_numbers("class_weight", class_weight)
+            class_weight = self._beside_weight(class_weight.detach().clone())
         self.register_buffer("class_weight", class_weight)
         # An eager step leaves a record, which costs nothing. A graph may only write to a buffer.
-        self._record: tuple[Record | None, int | None] = (None, None)
+        self._record: tuple[Record | None, int] = (None, 0)
         summary = torch.empty(len(Stats._fields), dtype=torch.float32, device=device)
         self.register_buffer("_compiled_stats", summary, persistent=False)
-        self._size_names: tuple[str, ...] = ()
         self.margin = margin
         self.reset_parameters()
 
@@ -84,13 +81,7 @@ class HeadBase(nn.Module):
     @margin.setter
     def margin(self, margin: Margin) -> None:
         self._options_with(margin, self.class_weight)
-        sizes = checked_class_sizes(margin, self.num_classes)
-        for name in self._size_names:
-            delattr(self, _SIZE_PREFIX + name)
-        for name, values in sizes.items():
-            on_device = values.to(self.weight.device, copy=True)
-            self.register_buffer(_SIZE_PREFIX + name, on_device, persistent=False)
-        self._size_names = tuple(sizes)
+        self._place_class_sizes(margin)
         if type(margin) is not type(self.__dict__.get("_margin")):
             self.register_buffer("margin_state", self._initial_state(margin))
         self._margin: Margin = margin
@@ -112,8 +103,8 @@ class HeadBase(nn.Module):
         """Draw He ("msra") weights, ``N(0, 2 / in_features)``, and restart the margin."""
         nn.init.normal_(self.weight, std=math.sqrt(2 / self.in_features), generator=self._rng())
         self.step.zero_()
-        self._compiled_stats.fill_(torch.nan)
-        self._record = (None, None)
+        self._compiled_stats = torch.full_like(self._compiled_stats, torch.nan)
+        self._record = (None, self._compiled_stats_version())
         self.margin_state = self._initial_state(self.margin)
 
     def extra_repr(self) -> str:
@@ -124,6 +115,14 @@ class HeadBase(nn.Module):
         )
         shape = f"in_features={self.in_features}, num_classes={self.num_classes}"
         return f"{shape}, margin={self.margin}{''.join(changed)}"
+
+    def _beside_weight(self, values: Tensor) -> Tensor:
+        return values if self.weight.is_meta else values.to(self.weight.device)
+
+    def _place_class_sizes(self, margin: Margin) -> None:
+        # Not buffers: no checkpoint holds them, and loaders leave such buffers uninitialised.
+        sizes = checked_class_sizes(margin, self.num_classes)
+        self._class_sizes = {name: self._beside_weight(values) for name, values in sizes.items()}
 
     def _count_own_classes(self) -> int:
         return self.num_classes
@@ -180,7 +179,7 @@ class HeadBase(nn.Module):
             self.training,
             snapshot(self.step) if counts else None,
             None if state is None else snapshot(state),
-            {name: getattr(self, _SIZE_PREFIX + name) for name in self._size_names},
+            {name: self._beside_weight(values) for name, values in self._class_sizes.items()},
         )
 
     def _finish(self, outcome: Outcome, progress: Progress) -> Tensor:
@@ -201,15 +200,16 @@ class HeadBase(nn.Module):
         return 0 if self._compiled_stats.is_inference() else self._compiled_stats._version
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HeadBase":
-        before = dict(self._buffers)
+        before, was_meta = dict(self._buffers), self.weight.is_meta
         super()._apply(fn, recurse)
-        # `.half()` is meant for the weight: a running mean would stall, and margins would round.
         for name, buffer in self.named_buffers(recurse=False):
             original = before[name]
-            if original is not None and buffer.is_floating_point() and buffer.itemsize < 4:
+            assert original is not None
+            # `.half()` is meant for the weight: a running mean would stall.
+            narrowed = buffer.is_floating_point() and buffer.itemsize < 4
+            # So is `to_empty`, and not for class weights that were given as real numbers.
+            if narrowed or (was_meta and not original.is_meta):
                 self._buffers[name] = original.to(buffer.device)
-        # No checkpoint holds these, so they must be right after `to_empty` too.
         self._compiled_stats = torch.full_like(self._compiled_stats, torch.nan)
-        for name, values in self.margin._class_sizes().items():
-            self._buffers[_SIZE_PREFIX + name] = values.to(self.step.device, copy=True)
+        self._place_class_sizes(self.margin)
         return self

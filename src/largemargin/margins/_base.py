@@ -5,10 +5,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, ClassVar
 
-import torch
 from torch import Tensor
 
-from largemargin._checks import check_integer, check_number
+from largemargin._checks import check_integer, check_number, check_numbers
 from largemargin.margins._target import Target
 
 
@@ -101,8 +100,9 @@ class Margin(ABC):
             raise ValueError(
                 f"{name} must be a number or a (C,) tensor, got shape {tuple(size.shape)}."
             )
-        for bound in torch.aminmax(size):
-            check_number(name, bound.item(), 0, maximum, hint=hint)
+        if size.is_meta:
+            raise ValueError(f"{name} is not saved in checkpoints, so make it with device='cpu'.")
+        check_numbers(name, size, maximum, hint)
         self._set(name, size.detach().clone())
 
     def _set(self, name: str, value: object) -> None:

@@ -1,1 +1,1 @@
-"""The work that grows with B x C. Internal: nothing here knows of margins."""
+"""The ops that heads are built from. Internal: nothing here is public, or knows of margins."""
