@@ -121,3 +121,26 @@ def test_no_option_builds_the_whole_logits(sub_centers):
         head.predict(x, 5)
 
     assert head.weight.numel() <= largest.elements <= 2**19 // 4
+
+
+@pytest.mark.parametrize("budget", [None, 2**10], ids=["kept", "recomputed"])
+def test_a_confident_model_keeps_its_tiny_probabilities(budget):
+    logits = torch.tensor([[0.0], [-1], [-40], [-80], [-500]])
+    head = head_with(logits, LSoftmax(1), backend="blocked", memory_budget=budget)
+
+    head(torch.ones(64, 1), torch.zeros(64, dtype=torch.long)).backward()
+
+    expected = logits.double().softmax(0).float()
+    torch.testing.assert_close(head.weight.grad[1:], expected[1:], rtol=1e-4, atol=0)
+
+
+def test_nan_features_reach_the_loss_and_the_gradients(backend):
+    head = MarginHead(6, 5, backend=backend)
+    x, labels = batch_for(head)
+    x.data[0, 0] = torch.nan
+
+    loss, dx, dw = with_grads(head(x, labels), x, head.weight)
+
+    assert loss.isnan()
+    assert dx[0].isnan().all()
+    assert dw.isnan().all()

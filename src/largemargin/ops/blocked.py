@@ -4,6 +4,7 @@ A block's logits are laid out (classes, B), so that a block of the weight and of
 used where it lies. Blocks are kept for backward while the budget lasts, and recomputed after.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -39,6 +40,16 @@ def block_dtype(features: Tensor, spec: Spec) -> torch.dtype:
 
 def inverse_norms(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return as_divisor(torch.linalg.vector_norm(weight.to(dtype), dim=1, keepdim=True)).reciprocal()
+
+
+def exp_(values: Tensor) -> Tensor:
+    """Exponentiate in place. What would underflow becomes the least normal number, about 1e-38.
+
+    A CPU takes thirty times as long over an underflow, and confident models make little else.
+    """
+    if values.is_cpu:
+        values.clamp_min_(math.log(torch.finfo(values.dtype).tiny) + 0.01)
+    return values.exp_()
 
 
 def saved_layouts(problem: Problem, spec: Spec) -> tuple[Layout, Layout]:
@@ -119,7 +130,7 @@ def forward(problem: Problem, spec: Spec, saved: tuple[Tensor, Tensor]) -> tuple
             logit_sum.addmv_(logits.T, problem.sum_weight[block.classes])
         blocks.mask_labels_(logits, block)
         previous, peak = peak, torch.maximum(peak, logits.amax(0), out=block.shift)
-        total = logits.sub_(peak).exp_().sum(0).addcmul_(total, (previous - peak).exp_())
+        total = exp_(logits.sub_(peak)).sum(0).addcmul_(total, (previous - peak).exp_())
     return (peak + total.log()).clamp_min(no_rival(features.dtype)), logit_sum
 
 
@@ -140,6 +151,8 @@ def backward(
         grad = _logits_grad(blocks, block, rivals, grad_rivals, grad_sum)
         if spec.unit_weight:
             grad.mul_(blocks.inverse_norms[block.rows])
+        if grad.is_cpu:  # Subnormal numbers slow its products too.
+            torch.hardshrink(grad, torch.finfo(grad.dtype).tiny, out=grad)
         grad = grad.to(blocks.features.dtype)
         if grad_features is not None:
             grad_features += grad.T @ block.weight.to(grad.dtype)
@@ -166,7 +179,7 @@ def _logits_grad(
         grad = torch.mul(best, (block.shift - rivals).exp_().mul_(grad_rivals), out=out)
     else:
         grad = blocks.mask_labels_(torch.sub(best, rivals, out=out), block)
-        grad.exp_().mul_(grad_rivals)
+        exp_(grad).mul_(grad_rivals)
     if blocks.problem.sum_weight is not None:
         grad.addcmul_(blocks.problem.sum_weight[block.classes, None], grad_sum)
     if single:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from largemargin.ops.blocked import block_classes, block_dtype, inverse_norms
+from largemargin.ops.blocked import block_classes, block_dtype, exp_, inverse_norms
 from largemargin.ops.products import linear
 from largemargin.ops.spec import Spec, no_rival
 
@@ -33,7 +33,7 @@ def top_classes(features: Tensor, weight: Tensor, k: int, spec: Spec) -> TopClas
             logits = logits.unflatten(1, (len(rows) // spec.sub_centers, spec.sub_centers)).amax(2)
         best, classes = _top_k(logits, k)
         peak = best[:, :1] if len(rows) else best.new_full((len(best), 1), no_rival(best.dtype))
-        log_sum_exp = logits.sub_(peak).exp_().sum(1).log_().add_(peak[:, 0])
+        log_sum_exp = exp_(logits.sub_(peak)).sum(1).log_().add_(peak[:, 0])
         parts.append(TopClasses(best, classes + index * size, log_sum_exp))
         if len(parts) > 1 and len(parts) * k > size:
             parts = [merge(parts, k)]
