@@ -35,10 +35,12 @@ def methods(member):
     """A class's documented methods and properties, with those of its private bases."""
     if not inspect.isclass(member):
         return []
-    private = [
-        base for base in member.__mro__[1:] if re.match(r"largemargin.*\._", base.__module__)
+    bases = [
+        base
+        for base in member.__mro__[1:]
+        if re.match(r"largemargin.*\._", f"{base.__module__}.{base.__name__}")
+        and base.__name__ != "Margin"
     ]
-    bases = [base for base in private if base.__name__ != "Margin"]
     found = {name: getattr(member, name) for base in [member, *bases] for name in vars(base)}
     return [
         (name, value)

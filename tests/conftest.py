@@ -38,10 +38,10 @@ def backend(request):
 def triton_device(monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
-        torch.set_default_device("cuda")
+        with torch.device("cuda"):
+            yield "cuda"
     else:
         from interpreter import mend_bfloat16
 
         mend_bfloat16(monkeypatch)
-    yield torch.get_default_device()
-    torch.set_default_device(None)
+        yield "cpu"

@@ -96,7 +96,7 @@ def with_grads(loss, *inputs, upstream=None):
 
 
 def autocast(dtype):
-    return torch.autocast(torch.get_default_device().type, dtype, enabled=dtype is not None)
+    return torch.autocast(torch.empty(0).device.type, dtype, enabled=dtype is not None)
 
 
 def assert_near(actual, expected, tolerance=1e-5):

@@ -198,7 +198,7 @@ def test_many_rows_are_not_summed_in_bfloat16(step):
 
 @pytest.mark.parametrize("bad", [2, -1])
 def test_a_label_out_of_range_is_an_error(step, path, bad):
-    if torch.get_default_device().type == "cuda":
+    if torch.empty(0).is_cuda:
         pytest.skip("a device assert would end the process")
     error, suffix = (RuntimeError, "") if path == "compiled" else (ValueError, f".*got {bad}")
 

@@ -47,7 +47,7 @@ def apply_margin(
         assert step is not None
         warmup = (step.to(plain.dtype) / margin.warmup_steps).clamp_max(1)
 
-    def look_up(name: str) -> Tensor | float:
+    def look_up(name: str) -> "Tensor | float":  # Quoted, for torch 2.9's compiler.
         if name in class_sizes:
             return class_sizes[name][labels.safe].to(plain.dtype)
         return getattr(margin, name)
