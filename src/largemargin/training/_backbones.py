@@ -16,15 +16,18 @@ from largemargin.training._data.images import ImageFormat
 def small_cnn(image_format: ImageFormat, embedding_size: int) -> nn.Sequential:
     """A 5 x 5 stem, then 3 x 3 convolutions that each halve the image, down to 2 x 2 or 3 x 3."""
     channels, height, width = image_format.shape
-    stride = 2 if min(height, width) >= 24 else 1
+    stride = 2 if min(height, width) >= 16 else 1
     layers = [nn.Conv2d(channels, 32, 5, stride, padding=2, bias=False), *_activation(32)]
     channels, height, width = 32, math.ceil(height / stride), math.ceil(width / stride)
     stage = 0
     while max(height, width) > 3:
         wider = min(max(64, 32 << stage), 256)
-        # Pooling first leaves the normalisation a quarter of the work.
-        convolution = nn.Conv2d(channels, wider, 3, padding=1, bias=False)
-        layers += [convolution, nn.MaxPool2d(2, ceil_mode=True), *_activation(wider)]
+        # Pooling is more accurate, but on the largest map a stride does as well for a quarter.
+        strided = stage == 0 and max(height, width) > 8
+        layers.append(nn.Conv2d(channels, wider, 3, 2 if strided else 1, padding=1, bias=False))
+        if not strided:
+            layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        layers += _activation(wider)
         channels, height, width = wider, math.ceil(height / 2), math.ceil(width / 2)
         stage += 1
     return nn.Sequential(*layers, nn.Flatten(), *_neck(channels * height * width, embedding_size))

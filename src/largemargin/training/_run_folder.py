@@ -1,4 +1,4 @@
-"""The folder that holds a run. docs/run-folder.md describes the format."""
+"""The folder that holds a run. docs/training.md describes the format."""
 
 import json
 from dataclasses import asdict, dataclass

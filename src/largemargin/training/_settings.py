@@ -154,7 +154,9 @@ def resolve_schedule(settings: Settings, samples: int) -> Settings:
     """Choose the length, optimiser and rates for this many training samples."""
     if settings.epochs is not None and settings.steps is not None:
         raise ValueError("give epochs or steps, not both")
-    batch_size = settings.batch_size or (32 if settings.pretrained else 128)
+    batch_size = settings.batch_size or (
+        32 if settings.pretrained else 64 if samples < 10_000 else 128
+    )
     batches = max(1, samples // batch_size)
     steps = settings.steps
     if steps is None and settings.epochs is not None:
@@ -162,7 +164,8 @@ def resolve_schedule(settings: Settings, samples: int) -> Settings:
     elif steps is None and settings.pretrained:
         steps = max(10 * batches, 100)
     elif steps is None:
-        steps = max(12 * batches, min(100 * batches, 2500), 300)
+        # Longer runs on little data fit its classes better, but embed unseen ones worse.
+        steps = max(8 * batches, min(20 * batches, 2000), 500)
     settings = replace(settings, batch_size=batch_size, steps=steps).with_defaults(
         embedding_size=512 if settings.uses_timm else 128,
         optimizer="adamw" if settings.uses_timm else "nesterov",
