@@ -15,7 +15,7 @@ _BASE = "LSoftmax"
 
 
 def run() -> Result:
-    ms = median_ms(_steps(), rounds=9)
+    ms = median_ms(_steps(), rounds=15)
     rows = [
         {
             "Margin or option": name,

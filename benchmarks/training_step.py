@@ -71,7 +71,7 @@ def _measure(shape: Shape) -> tuple[list[Case], dict[str, float]]:
     )
     groups["floor"] = floors(shape)
     flat = {(group, name): run for group, runs in groups.items() for name, run in runs.items()}
-    times = median_ms(flat, seconds=8)
+    times = median_ms(flat, seconds=8, rounds=7)
     ms = {group: {name: times[group, name] for name in runs} for group, runs in groups.items()}
     cases = []
     for margin in peers.MARGINS:
