@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from largemargin.ops import memory
+
 Run = Callable[[], object]
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -52,6 +54,7 @@ def seconds_of(run: Run) -> float:
 
 def peak_mib(run: Run) -> float:
     """How far memory rises during the run. On a CPU that is resident memory, on Linux only."""
+    memory._SPARE.clear()  # Or what our last step left for the next would not be counted.
     gc.collect()
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()

@@ -44,18 +44,3 @@ def test_a_head_of_several_full_blocks_is_right_and_repeats_bit_for_bit():
 
     assert all(map(torch.equal, first, second))
     assert_all_near(first, with_grads(loss_through_logits(head, x, labels), x, head.weight), 1e-4)
-
-
-def test_autograd_keeps_a_large_gradient_without_copying_it(monkeypatch):
-    head, made = MarginHead(128, 9001), []
-
-    def recording(*arguments):
-        tensor = products.large_empty(*arguments)
-        made.append(tensor.data_ptr())
-        return tensor
-
-    monkeypatch.setattr("largemargin.ops.blocked.large_empty", recording)
-    head(*batch_for(head)).backward()
-
-    assert made == [head.weight.grad.data_ptr()]
-    assert made[0] % 64 == 0

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from largemargin.ops.products import large_empty, write_linear
+from largemargin.ops.memory import step_buffer
+from largemargin.ops.products import write_linear
 from largemargin.ops.spec import Layout, Problem, Spec, as_divisor, no_rival
 
-_CPU_BLOCK_LOGITS = 2**19
+_CPU_BLOCK_LOGITS = 2**20
 _CPU_BLOCK_WEIGHTS = 2**21  # Rows that are normalised are read twice, and should stay in the cache.
 _CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
 _OTHER_BLOCK_ROWS = 2**15
@@ -146,7 +147,7 @@ def backward(
     blocks, weight = _Blocks(problem, spec, saved), problem.weight
     grad_rivals, grad_sum = (grad.contiguous() for grad in grads)
     grad_features = problem.features.new_zeros(problem.features.shape) if needs[0] else None
-    grad_weight = large_empty(weight.shape, weight.dtype, weight.device) if needs[1] else None
+    grad_weight = step_buffer(weight, "gradient", weight.shape, weight.dtype) if needs[1] else None
     for block in blocks:
         grad = _logits_grad(blocks, block, rivals, grad_rivals, grad_sum)
         if spec.unit_weight:

@@ -6,8 +6,8 @@ They are PyTorch's kernels, writing into `large_empty`: most of PyTorch's own ti
 import torch
 from torch import Tensor
 
+from largemargin.ops.memory import large_empty
 from largemargin.ops.plain_softmax import empty_slices, has_nan_slice
-from largemargin.ops.products import large_empty
 
 
 def softmax(x: Tensor, dim: int) -> Tensor:

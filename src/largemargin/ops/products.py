@@ -1,12 +1,9 @@
-"""Matrix products and large buffers, by the fastest route that PyTorch offers on the device.
+"""Matrix products, by the fastest route that PyTorch offers on the device.
 
 PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. It sends
 convolutions to oneDNN, which uses it everywhere, and a 1 x 1 convolution is a product.
 """
 
-import math
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +15,6 @@ _ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))
 _MIN_MULTIPLICATIONS = 2**23
 _MIN_SIDE = 32
 _FEW_ROWS = 64
-_HUGE_PAGE_BYTES = 2**21
 
 
 def linear(left: Tensor, right: Tensor) -> Tensor:
@@ -38,17 +34,6 @@ def write_linear(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     if out.dtype != left.dtype or _suits_onednn(left, right):
         return out.copy_(linear(left, right))
     return torch.mm(left, right.T, out=out)
-
-
-def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return an uninitialised tensor that is quick to touch for the first time."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 2 * _HUGE_PAGE_BYTES:
-        return torch.empty(shape, dtype=dtype, device=device)
-    # NumPy asks Linux for huge pages and PyTorch does not, which costs a fault every 4 KiB.
-    memory = np.empty(size + 64, dtype=np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][:size]
-    return torch.frombuffer(aligned, dtype=dtype).view(shape).detach()
 
 
 def _is_large_on_cpu(left: Tensor, right: Tensor) -> bool:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from largemargin.ops import blocked
+from largemargin.ops.memory import step_buffer
 from largemargin.ops.plain import plain_rivals
-from largemargin.ops.products import large_empty
 from largemargin.ops.spec import Problem, Rivals, Spec, gather_rows, rows_of, without_autocast
 
 HAS_TRITON = find_spec("triton") is not None
@@ -77,7 +77,8 @@ def _forward(
     problem = Problem(features, weight, labels, sum_weight)
     spec = Spec(backend, unit_weight, sub_centers, dtype, budget, keep)
     layouts = _backend(spec).saved_layouts(problem, spec)
-    kept, prepared = (large_empty(shape, kind, weight.device) for shape, kind in layouts)
+    kept = step_buffer(weight, "kept", *layouts[0])
+    prepared = step_buffer(weight, "prepared", *layouts[1])
     with without_autocast(weight):
         rivals, logit_sum = _backend(spec).forward(problem, spec, (kept, prepared))
     rows = gather_rows(weight, labels, sub_centers).to(features.dtype)

@@ -1,0 +1,56 @@
+"""A step reuses the last one's large buffers, but never one that is still in use."""
+
+import gc
+import weakref
+
+import torch
+from support import batch_for, with_grads
+
+from largemargin import MarginHead
+from largemargin.ops import memory
+
+
+def large_head():
+    return MarginHead(128, 9001)
+
+
+def spare_of(head):
+    return memory._SPARE[head.weight.untyped_storage()]
+
+
+def test_a_dropped_gradients_memory_serves_the_next_step():
+    head = large_head()
+    head(*batch_for(head)).backward()
+    address = head.weight.grad.data_ptr()
+    assert "gradient" not in spare_of(head)  # Autograd took the buffer itself, and made no copy.
+
+    head.zero_grad()
+    assert "gradient" in spare_of(head)
+    head(*batch_for(head)).backward()
+
+    assert head.weight.grad.data_ptr() == address
+
+
+def test_live_graphs_and_views_of_gradients_are_left_alone():
+    head = large_head()
+    first, second = (batch_for(head, 130) for _ in range(2))
+    expected = with_grads(head(*first), head.weight)[1].clone()
+
+    waiting = head(*first)
+    rows = with_grads(head(*first), head.weight)[1][:100].numpy()
+    for _ in range(2):
+        with_grads(head(*second), head.weight)
+
+    assert torch.equal(torch.from_numpy(rows), expected[:100])
+    assert torch.equal(with_grads(waiting, head.weight)[1], expected)
+
+
+def test_spare_memory_goes_with_the_head():
+    head = large_head()
+    with_grads(head(*batch_for(head, 130)), head.weight)
+    buffers = [weakref.ref(buffer) for buffer in spare_of(head).values()]
+
+    del head
+    gc.collect()
+
+    assert [buffer() for buffer in buffers] == [None, None]
