@@ -29,7 +29,7 @@ def test_defaults_learn_the_digits(tmp_path):
 
     assert summary["test_error"] < 0.05
     assert summary == json.loads((tmp_path / "summary.json").read_text())
-    assert [int(row["step"]) for row in rows(tmp_path)] == list(range(1, 8 * 11 + 1))
+    assert [int(row["step"]) for row in rows(tmp_path)] == list(range(1, 8 * (1438 // 64) + 1))
     assert float(rows(tmp_path)[-1]["test_error"]) == summary["test_error"]
 
 
