@@ -62,7 +62,8 @@ def margin_free() -> dict[str, Loss]:
     """Return the plain softmax losses that this machine can run."""
     found: dict[str, Loss] = {"Linear + CE": linear_and_cross_entropy}
     if hasattr(F, "linear_cross_entropy"):
-        chunked = nn.LinearCrossEntropyOptions()
+        # Its own choice is a few rows at these shapes, and ten times slower.
+        chunked = nn.LinearCrossEntropyOptions(batch_chunk_size=128, chunking_method=None)
         found["Chunked linear_cross_entropy"] = lambda x, weight, labels: F.linear_cross_entropy(
             x, weight, labels, options=chunked
         )

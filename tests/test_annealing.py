@@ -115,3 +115,13 @@ def test_the_functional_form_takes_the_step_as_an_argument():
         margin_cross_entropy(x, head.weight, labels, FAST_DECAY)
     with pytest.raises(ValueError, match="state is required"):
         margin_cross_entropy(x, head.weight, labels, AdaFace())
+
+
+def test_a_result_that_is_changed_in_place_still_counts():
+    head = MarginHead(6, 5, LSoftmax(4, InverseDecay(8, 0.5, 1)), reduction="none")
+    x, labels = torch.randn(2, 3, 6), torch.randint(5, (2, 3))
+
+    head(x, labels).mul_(2).sum().backward()
+    head.logits(x, labels).div_(2).sum().backward()
+
+    assert head.step == 2

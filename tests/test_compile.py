@@ -119,3 +119,10 @@ def test_the_registered_op_describes_itself_truly(backend):
     )
 
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_eval_head_traces():
+    head, x = MarginHead(512, 5000, ArcFace()).eval(), torch.randn(70, 512)
+
+    assert_near(torch.jit.trace(head, x[:4])(x), head(x), 1e-4)

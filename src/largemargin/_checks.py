@@ -111,7 +111,16 @@ def check_range(name: str, values: Tensor, maximum: int, note: str = "") -> None
 
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may look at the values: not when that would stall a GPU or break a graph."""
-    return not (tensor.is_cuda or tensor.is_meta or torch.compiler.is_compiling())
+    return not (tensor.is_cuda or tensor.is_meta or is_recording())
+
+
+def is_recording() -> bool:
+    """Whether a compiler, a tracer or `torch.func` is watching, and wants no shortcuts taken."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _kind(value: object) -> str:

@@ -187,7 +187,8 @@ class HeadBase(nn.Module):
         if outcome.record is not None and torch.compiler.is_compiling():
             self._compiled_stats.copy_(summarize(outcome.record, self.step.device))
         elif outcome.record is not None:
-            self._record = (outcome.record, self._compiled_stats_version())
+            # Past `nn.Module.__setattr__`, whose checks take a hundredth of a small step.
+            self.__dict__["_record"] = (outcome.record, self._compiled_stats_version())
         if progress.step is None:
             return outcome.value
         buffers, values = [self.step], [progress.step + 1]

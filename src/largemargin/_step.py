@@ -26,7 +26,9 @@ def write_after_backward(output: Tensor, buffers: list[Tensor], values: list[Ten
     if torch.compiler.is_compiling():
         return _WriteAfterBackward.apply(output, *buffers, *values)
     if torch._C._current_graph_task_id() == _OUTSIDE_BACKWARD:
-        output.register_hook(lambda _: _write_when_backward_ends(buffers, values))
+        # A view would lose its hook if the caller then changed it in place.
+        whole = output if output._base is None else output._base
+        whole.register_hook(lambda _: _write_when_backward_ends(buffers, values))
     else:
         # This is a recomputation. Its own backward pass may be nested, and end too early.
         _write_when_backward_ends(buffers, values)

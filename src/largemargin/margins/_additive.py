@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from largemargin._checks import check_number
+from largemargin._checks import can_read, check_number
 from largemargin.margins._base import Margin
 from largemargin.margins._multiplicative import continue_falling
 from largemargin.margins._target import Target
@@ -111,5 +111,7 @@ class CombinedMargin(Margin):
 def add_angle(target: Target, m: Tensor | float) -> Tensor:
     """Return ``cos(theta + m)``, or ``cos(theta) - m sin(m)`` past ``theta = pi - m``."""
     cos_m, sin_m = (m.cos(), m.sin()) if isinstance(m, Tensor) else (math.cos(m), math.sin(m))
-    turned = target.cos * cos_m - target.sin * sin_m
-    return torch.where(target.cos > -cos_m, turned, target.cos - m * sin_m)
+    turned, before_the_turn = target.cos * cos_m - target.sin * sin_m, target.cos > -cos_m
+    if can_read(turned) and before_the_turn.all():  # Nearly always, and small heads count ops.
+        return turned
+    return torch.where(before_the_turn, turned, target.cos - m * sin_m)

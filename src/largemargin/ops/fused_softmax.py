@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from largemargin._checks import is_recording
 from largemargin.ops import cpu_softmax
 from largemargin.ops.plain_softmax import plain_softmax, plain_surprise
 from largemargin.ops.rivals import suits_triton
-from largemargin.ops.second_derivatives import allows_shortcuts, grads_by_autograd
+from largemargin.ops.second_derivatives import grads_by_autograd
 
 # From this size on, the C library maps fresh pages for every tensor.
 _LARGE_CPU_ELEMENTS = 2**23
@@ -33,7 +34,7 @@ def surprise(x: Tensor, labels: Tensor, dim: int) -> Tensor:
 
 
 def _passes_for(x: Tensor) -> ModuleType | None:
-    if not allows_shortcuts() or x.numel() == 0:
+    if is_recording() or x.numel() == 0:
         return None
     if suits_triton(x):
         return import_module("largemargin.ops.tiled_softmax")

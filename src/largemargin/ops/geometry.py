@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
-from largemargin.ops.second_derivatives import allows_shortcuts, grads_by_autograd
+from largemargin._checks import is_recording
+from largemargin.ops.second_derivatives import grads_by_autograd
 from largemargin.ops.spec import as_divisor
 
 
@@ -26,7 +27,7 @@ class Pairs(NamedTuple):
 
 def with_length(rows: Tensor, length: float = 1.0) -> Tensor:
     """Return the rows set to ``length``. A zero row stays zero, with a zero gradient."""
-    if rows.requires_grad and allows_shortcuts():
+    if rows.requires_grad and not is_recording():
         return _WithLength.apply(rows, length)
     return _with_length(rows, length)[0]
 
@@ -34,7 +35,7 @@ def with_length(rows: Tensor, length: float = 1.0) -> Tensor:
 def measure_pairs(features: Tensor, rows: Tensor) -> Pairs:
     """Measure features (B, D) against weight rows (..., B, D)."""
     features = features if rows.ndim == 2 else features.expand_as(rows)
-    if (features.requires_grad or rows.requires_grad) and allows_shortcuts():
+    if (features.requires_grad or rows.requires_grad) and not is_recording():
         return Pairs(*_MeasurePairs.apply(features, rows))
     return _measure_pairs(features, rows)[0]
 
@@ -79,14 +80,16 @@ class _WithLength(torch.autograd.Function):
 class _MeasurePairs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
-        pairs, parts = _measure_pairs(features, rows)
-        ctx.save_for_backward(features, rows, pairs.cos, pairs.sin, *parts)
+        pairs, (across, across_norm, *divisors) = _measure_pairs(features, rows)
+        # The unit vector across the row; 0 at the poles, where every direction is alike.
+        normal = across.div_(as_divisor(across_norm).unsqueeze(-1))
+        ctx.save_for_backward(features, rows, pairs.cos, pairs.sin, normal, *divisors)
         ctx.set_materialize_grads(False)
         return tuple(pairs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        features, rows, cos, sin, across, across_norm, x_divisor, w_divisor = ctx.saved_tensors
+        features, rows, cos, sin, normal, x_divisor, w_divisor = ctx.saved_tensors
         if torch.is_grad_enabled():
             return grads_by_autograd(
                 lambda *both: _measure_pairs(*both)[0], [features, rows], grads
@@ -94,15 +97,13 @@ class _MeasurePairs(torch.autograd.Function):
         of_dot, of_cos, of_sin, of_feature_norm, of_weight_norm = grads
         of_angle = torch.zeros_like(cos) if of_sin is None else of_sin * cos
         if of_cos is not None:
-            of_angle.addcmul_(of_cos, sin, value=-1)
-        # The unit vector across the row. It is 0 at the poles, where no way to turn is the way.
-        normal = across / as_divisor(across_norm).unsqueeze(-1)
+            of_angle = of_angle.addcmul(of_cos, sin, value=-1)
 
         # The angle's gradient is (cos normal - sin w / |w|) / |x| in x, and -normal / |w| in w.
         turn = of_angle / x_divisor
         grad_features = normal * (turn * cos).unsqueeze(-1)
         along_row = turn.mul_(sin).div_(w_divisor)
-        grad_rows = normal.mul_(of_angle.div_(w_divisor).neg_().unsqueeze(-1))
+        grad_rows = normal * of_angle.div_(w_divisor).neg_().unsqueeze(-1)
         if of_dot is not None:
             along_row.sub_(of_dot)
             grad_rows.addcmul_(features, of_dot.unsqueeze(-1))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from largemargin._checks import is_recording
 from largemargin.ops.geometry import with_length
 from largemargin.ops.products import linear
 from largemargin.ops.spec import Problem, Rivals, Spec, as_divisor, gather_rows, no_rival
@@ -26,7 +27,7 @@ def plain_logits(
 def _is_inference_on_few_rows(features: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether it is cheaper, and as exact, to scale the logits than a copy of the weight."""
     return (
-        not torch.compiler.is_compiling()
+        not is_recording()
         and not torch.is_grad_enabled()
         and features.dtype == weight.dtype == dtype
         and features.shape[0] <= features.shape[1]

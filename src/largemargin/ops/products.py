@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from largemargin._checks import is_recording
+
 # Older PyTorch does not report these, and keeps to MKL. Only AMD has SSE4a.
 _CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))
@@ -38,7 +40,7 @@ def write_linear(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 
 def _is_large_on_cpu(left: Tensor, right: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
+        not is_recording()
         and left.numel() * right.shape[0] >= _MIN_MULTIPLICATIONS
         and left.is_cpu
         and left.dtype == torch.float32

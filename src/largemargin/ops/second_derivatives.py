@@ -6,11 +6,6 @@ import torch
 from torch import Tensor
 
 
-def allows_shortcuts() -> bool:
-    """Whether a hand-written backward may run. The compiler and `torch.func` want formulas."""
-    return not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
-
-
 def grads_by_autograd(
     formula: Callable[..., Sequence[Tensor]], inputs: list[Tensor], grads: Sequence[Tensor | None]
 ) -> tuple[Tensor | None, ...]:
