@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _CURVE_POINTS = 500
 _MOST_CLASSES = 10
-_MOST_PROJECTED = 1000
+_MOST_PROJECTED = 500
 
 
 def plot_schedule(anneal: float | InverseDecay | SelfPaced, steps: int = 10_000) -> "Figure":
@@ -100,7 +100,7 @@ def plot_features(embeddings: Tensor, labels: Tensor, class_names: Sequence[str]
 
     Args:
         embeddings: ``(N, D)``. They are drawn as they are if ``D`` is 2. Otherwise t-SNE lays out
-            up to 1,000 of them by their angles, and keeps neighbours but not distances.
+            up to 500 of them by their angles, and keeps neighbours but not distances.
         labels: ``(N,)`` indices into ``class_names``.
         class_names: For the legend.
     """
@@ -166,5 +166,6 @@ def _project(embeddings: Tensor) -> np.ndarray:
     if len(embeddings) < 2:
         return np.zeros((len(embeddings), 2))
     perplexity = min(30, (len(embeddings) - 1) / 3)
-    layout = TSNE(perplexity=perplexity, metric="cosine", init="random", random_state=0)
+    # Every run ends with this picture, so it takes the coarse end of the advised range of angles.
+    layout = TSNE(perplexity=perplexity, metric="cosine", init="random", angle=0.8, random_state=0)
     return layout.fit_transform(embeddings.float().nan_to_num().numpy(force=True))
