@@ -4,9 +4,8 @@ import logging
 from pathlib import Path
 
 from largemargin._extras import needs_extra
-from largemargin.training import Model, RunFolder, resolve_device
-from largemargin.training._checkpoints import load_weights
-from largemargin.training._train import KIND, rebuild_model
+from largemargin.models import Model
+from largemargin.training import KIND, RunFolder, load_weights, rebuild_model, resolve_device
 
 __all__ = ["load_run"]
 

@@ -14,8 +14,8 @@ from largemargin.caffe import read_lmdb, resume_solver, train_solver
 from largemargin.caffe._schema import DatumMessage, NetMessage
 from largemargin.caffe._sources import sampled_rows, wrapping_rows
 from largemargin.caffe._transform import Transform
+from largemargin.data import load_batches
 from largemargin.training import ImageFormat, RunFolder, read_image
-from largemargin.training._batches import load_batches
 
 RGB = np.arange(2 * 3 * 4 * 5, dtype=np.uint8).reshape(2, 3, 4, 5)
 

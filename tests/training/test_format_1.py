@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from largemargin import InverseDecay, LSoftmax, load_run
+from largemargin.models import small_cnn
 from largemargin.training import ImageFormat, RunFolder, load_samples, resume
-from largemargin.training._backbones import small_cnn
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run_v1"
 SUMMARY = json.loads((RUN / "summary.json").read_text())

@@ -4,8 +4,8 @@ import torch
 
 from largemargin import InverseDecay, SelfPaced
 from largemargin.evaluation import compare_all_pairs
+from largemargin.plots import save_figure
 from largemargin.training import plot_angles, plot_features, plot_roc, plot_schedule
-from largemargin.training._plots import save_figure
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,7 @@ from largemargin.caffe._sources import (
     open_source,
     substitute_source,
 )
-from largemargin.training import Samples, Splits
-from largemargin.training._data.samples import some_of
+from largemargin.data import Samples, Splits, some_of
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import numpy as np
 from largemargin.caffe._files import naming, parse_binary
 from largemargin.caffe._protobuf import Message
 from largemargin.caffe._schema import DatumMessage
-from largemargin.training import Samples
+from largemargin.data import Samples
 
 # LMDB forbids opening a file twice in one process, as a net whose phases share a source would.
 _OPEN: WeakValueDictionary[Path, Any] = WeakValueDictionary()

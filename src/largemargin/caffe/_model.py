@@ -12,7 +12,9 @@ from largemargin.caffe._net import Net
 from largemargin.caffe._plan import Plan
 from largemargin.caffe._protobuf import Message
 from largemargin.caffe._transform import Transform
-from largemargin.training import ImageFormat, Model, RunFolder
+from largemargin.data import ImageFormat
+from largemargin.models import Model
+from largemargin.training import RunFolder
 
 
 class Objective(nn.Module):

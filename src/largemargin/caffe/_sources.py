@@ -14,10 +14,7 @@ from largemargin.caffe._layers import options_of
 from largemargin.caffe._lmdb import read_lmdb
 from largemargin.caffe._paths import SearchPath
 from largemargin.caffe._protobuf import Message, choice
-from largemargin.training import ImageFormat, Samples
-from largemargin.training._batches import load_batches
-from largemargin.training._data.images import typical_format
-from largemargin.training._data.samples import some_of
+from largemargin.data import ImageFormat, Samples, load_batches, some_of, typical_format
 
 _ENTRY = re.compile(r"(.+?)[\s,;]+([-+]?\d+)")
 _IMAGES_IN_A_MEAN = 10_000

@@ -26,10 +26,8 @@ from largemargin.caffe._plan import Plan
 from largemargin.caffe._protobuf import Message, choice
 from largemargin.caffe._sgd import CaffeSGD, learning_rate
 from largemargin.caffe._sources import sampled_rows, wrapping_rows
-from largemargin.training import Job, RunFolder, fit, load_splits, resolve_device
-from largemargin.training._batches import load_batches
-from largemargin.training._data.samples import some_of
-from largemargin.training._run_folder import CHECKPOINT
+from largemargin.data import load_batches, load_splits, some_of
+from largemargin.training import CHECKPOINT, Job, RunFolder, fit, resolve_device
 
 # What these settings ask for, every run does in its own way.
 _REPLACED = (

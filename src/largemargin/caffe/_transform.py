@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from largemargin.caffe._protobuf import Message
-from largemargin.training import ImageFormat
+from largemargin.data import ImageFormat
 
 
 class Transform(nn.Module):

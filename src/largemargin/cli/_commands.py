@@ -13,12 +13,12 @@ from largemargin import training
 from largemargin._extras import needs_extra
 from largemargin.cli._output import check_output, format_report, write_csv, write_npz
 from largemargin.cli._train import train
+from largemargin.data import Samples
 from largemargin.evaluation import compare_all_pairs
+from largemargin.models import Model
+from largemargin.plots import save_figure
 from largemargin.runs import load_run
-from largemargin.training import Model, RunFolder, Samples
-from largemargin.training._inference import DEFAULT_FARS, MOST_PAIRED, labelled
-from largemargin.training._plots import save_figure
-from largemargin.training._run_folder import PICTURES
+from largemargin.training import DEFAULT_FARS, MOST_PAIRED, PICTURES, RunFolder, labelled
 
 _log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from largemargin.training import Samples
-from largemargin.training._files import replacing
-from largemargin.training._inference import MOST_PAIRED
+from largemargin._files import replacing
+from largemargin.data import Samples
+from largemargin.training import MOST_PAIRED
 
 # A spreadsheet would run such a cell as a formula. A plain signed number is safe.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")

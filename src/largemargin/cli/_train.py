@@ -8,10 +8,14 @@ from typing import Any
 
 from largemargin import training
 from largemargin._extras import needs_extra
-from largemargin.training import PRESETS, RunFolder, Settings
-from largemargin.training._margins import complete_options
-from largemargin.training._run_folder import DESCRIPTION
-from largemargin.training._train import saved_settings
+from largemargin.training import (
+    DESCRIPTION,
+    PRESETS,
+    RunFolder,
+    Settings,
+    complete_options,
+    saved_settings,
+)
 
 _Options = dict[str, Any]
 _SOLVER_ONLY = ("weights", "solver_data")

@@ -1,25 +1,34 @@
 """From labelled data to a trained, evaluated model: what the ``largemargin`` command runs."""
 
-from largemargin.training._data.images import ImageFormat, read_image
-from largemargin.training._data.samples import Samples
-from largemargin.training._data.splits import Splits, load_samples, load_splits
-from largemargin.training._health import TrainingFailedError
-from largemargin.training._inference import embed, evaluate, predict
-from largemargin.training._job import Job
-from largemargin.training._loop import fit
-from largemargin.training._margins import parse_anneal
-from largemargin.training._model import Model
-from largemargin.training._plots import (
+from largemargin.data import ImageFormat, Samples, Splits, load_samples, load_splits, read_image
+from largemargin.models import Model
+from largemargin.plots import (
     plot_angles,
-    plot_curves,
     plot_features,
     plot_roc,
     plot_schedule,
 )
+from largemargin.training._checkpoints import load_weights as load_weights
+from largemargin.training._curves import plot_curves
+from largemargin.training._health import TrainingFailedError
+from largemargin.training._inference import DEFAULT_FARS as DEFAULT_FARS
+from largemargin.training._inference import MOST_PAIRED as MOST_PAIRED
+from largemargin.training._inference import embed, evaluate, predict
+from largemargin.training._inference import labelled as labelled
+from largemargin.training._job import Job
+from largemargin.training._loop import fit
+from largemargin.training._margins import complete_options as complete_options
+from largemargin.training._margins import parse_anneal
 from largemargin.training._processes import resolve_device
+from largemargin.training._run_folder import CHECKPOINT as CHECKPOINT
+from largemargin.training._run_folder import DESCRIPTION as DESCRIPTION
+from largemargin.training._run_folder import PICTURES as PICTURES
 from largemargin.training._run_folder import RunFolder
 from largemargin.training._settings import PRESETS, Settings
+from largemargin.training._train import KIND as KIND
+from largemargin.training._train import rebuild_model as rebuild_model
 from largemargin.training._train import resume, train
+from largemargin.training._train import saved_settings as saved_settings
 
 __all__ = [
     "PRESETS",

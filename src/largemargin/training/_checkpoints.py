@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from largemargin.training._files import replacing
-from largemargin.training._model import Model
+from largemargin._files import replacing
+from largemargin.models import Model
 from largemargin.training._processes import on_first_process
 from largemargin.training._run_folder import CHECKPOINT, WEIGHTS, RunFolder
 from largemargin.training._shards import gather_rows, is_sharded, own_rows

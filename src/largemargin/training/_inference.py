@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from largemargin.data import UNLABELLED, Samples, load_batches, ordered_rows
 from largemargin.evaluation import compare_all_pairs, read_pairs, verify_pairs
 from largemargin.head import Prediction
-from largemargin.training._batches import load_batches, ordered_rows
-from largemargin.training._data.samples import UNLABELLED, Samples
-from largemargin.training._model import Model
+from largemargin.models import Model
 
 DEFAULT_FARS = (1e-2, 1e-3, 1e-4)
 MOST_PAIRED = 200_000

@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from largemargin.training._model import Model
+from largemargin.models import Model
 from largemargin.training._processes import rank, world_size
 from largemargin.training._shards import is_sharded
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from largemargin._files import write_json
+from largemargin.plots import plot_features, save_figure
 from largemargin.stats import Stats
 from largemargin.training import _run_folder as files
 from largemargin.training._checkpoints import (
@@ -21,12 +23,10 @@ from largemargin.training._checkpoints import (
     save_checkpoint,
     save_weights,
 )
-from largemargin.training._files import write_json
 from largemargin.training._health import Health, TrainingFailedError
 from largemargin.training._inference import evaluating, score_batches
 from largemargin.training._job import Job, Stepper, StepResult
 from largemargin.training._metrics import Row, append_metrics, read_metrics, rewind_metrics
-from largemargin.training._plots import plot_features, save_figure
 from largemargin.training._processes import (
     average,
     on_first_process,

@@ -9,15 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from largemargin.data import ImageFormat, Samples, load_batches, ordered_rows, shuffled_rows
 from largemargin.head import MarginHead
+from largemargin.models import (
+    Model,
+    Standardize,
+    paper_cnn,
+    perceptron,
+    small_cnn,
+    timm_config,
+    timm_net,
+)
 from largemargin.training._augment import augment
-from largemargin.training._backbones import paper_cnn, perceptron, small_cnn, timm_config, timm_net
-from largemargin.training._batches import load_batches, ordered_rows, shuffled_rows
-from largemargin.training._data.images import ImageFormat
-from largemargin.training._data.samples import Samples
 from largemargin.training._job import Batch, Job
 from largemargin.training._margins import build_margin
-from largemargin.training._model import Model, Standardize
 from largemargin.training._processes import rank, world_size
 from largemargin.training._settings import Settings
 

@@ -6,9 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from largemargin.training._data.images import ImageFormat
-from largemargin.training._files import partial_name, write_json
-from largemargin.training._model import Model
+from largemargin._files import partial_name, write_json
+from largemargin.data import ImageFormat
+from largemargin.models import Model
 from largemargin.training._processes import on_first_process
 
 FORMAT_VERSION = 1

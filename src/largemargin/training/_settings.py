@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from largemargin.training._data.images import ImageFormat
+from largemargin.data import ImageFormat
 
 _FEATURE_BACKBONES = ("mlp", "linear")
 _OWN_BACKBONES = ("small", "paper-mnist", "paper-cifar10", *_FEATURE_BACKBONES)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from largemargin.head import MarginHead
-from largemargin.training._model import Model
+from largemargin.models import Model
 from largemargin.training._processes import rank, world_size
 
 

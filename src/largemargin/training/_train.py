@@ -7,14 +7,11 @@ from typing import Any
 
 import torch
 
-from largemargin.training._backbones import timm_config
-from largemargin.training._data.images import ImageFormat
-from largemargin.training._data.samples import Samples, some_of
-from largemargin.training._data.splits import Splits, load_splits
+from largemargin.data import ImageFormat, Samples, Splits, load_splits, some_of
+from largemargin.models import Model, timm_config
 from largemargin.training._job import Job
 from largemargin.training._loop import fit
 from largemargin.training._margins import complete_options
-from largemargin.training._model import Model
 from largemargin.training._processes import (
     fastest_precision,
     on_first_process,

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from largemargin.data import ImageFormat
 from largemargin.head import MarginHead
-from largemargin.training._data.images import ImageFormat
 
 if TYPE_CHECKING:
     from largemargin.distributed import ShardedMarginHead

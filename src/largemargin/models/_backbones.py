@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from largemargin._extras import needs_extra
-from largemargin.training._data.images import ImageFormat
+from largemargin.data import ImageFormat
 
 
 def small_cnn(image_format: ImageFormat, embedding_size: int) -> nn.Sequential:

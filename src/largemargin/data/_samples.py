@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from largemargin.training._data.images import ImageFormat, read_image, reformat, typical_format
+from largemargin.data._images import ImageFormat, read_image, reformat, typical_format
 
 UNLABELLED = -1
 _CACHE_BYTES = 512 * 2**20

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from largemargin.training._data.arrays import read_cifar, read_digits, read_idx, read_npz
-from largemargin.training._data.folders import read_folder
-from largemargin.training._data.images import is_image_name
-from largemargin.training._data.lists import read_list
-from largemargin.training._data.samples import UNLABELLED, Samples, sorted_classes
+from largemargin.data._arrays import read_cifar, read_digits, read_idx, read_npz
+from largemargin.data._folders import read_folder
+from largemargin.data._images import is_image_name
+from largemargin.data._lists import read_list
+from largemargin.data._samples import UNLABELLED, Samples, sorted_classes
 
 _DIGITS = "digits"
 _TEST_FRACTION = 0.2

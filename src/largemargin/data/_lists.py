@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from largemargin.training._data.folders import TEST_NAMES, TRAIN_NAMES
-from largemargin.training._data.images import IMAGE_SUFFIXES, is_image_name
-from largemargin.training._data.samples import Samples, some_of
+from largemargin.data._folders import TEST_NAMES, TRAIN_NAMES
+from largemargin.data._images import IMAGE_SUFFIXES, is_image_name
+from largemargin.data._samples import Samples, some_of
 
 _LABEL_HEADERS = ("label", "labels", "class", "class_name", "category", "identity", "target")
 _SPLIT_HEADERS = ("split", "subset")

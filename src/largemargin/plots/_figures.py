@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from largemargin._files import replacing
 from largemargin.annealing import InverseDecay, SelfPaced
 from largemargin.evaluation import Roc
-from largemargin.training._files import replacing
-from largemargin.training._metrics import read_metrics
-from largemargin.training._run_folder import METRICS, RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,11 +49,8 @@ def plot_schedule(anneal: float | InverseDecay | SelfPaced, steps: int = 10_000)
     return figure
 
 
-def plot_curves(run: str | Path) -> "Figure":
-    """Draw a run's loss, test accuracy and lambda against the step, finished or not."""
-    metrics = read_metrics(RunFolder.open(run).path / METRICS)
-    if not len(metrics["step"]):
-        raise ValueError(f"{run} has not logged a step yet")
+def plot_metrics(metrics: Mapping[str, np.ndarray]) -> "Figure":
+    """Draw the loss, test accuracy and lambda from the columns of a run's ``metrics.csv``."""
     steps, tested = _smoothed(metrics["step"]), ~np.isnan(metrics["test_error"])
     figure, (loss, accuracy, lambdas) = _panels(3)
     loss.plot(steps, _smoothed(metrics["loss"]), label="training")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from largemargin.training._data.images import is_image_name
-from largemargin.training._data.samples import Samples, some_of
+from largemargin.data._images import is_image_name
+from largemargin.data._samples import Samples, some_of
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")

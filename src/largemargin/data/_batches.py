@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from largemargin.training._data.images import ImageFormat
-from largemargin.training._data.samples import Samples
+from largemargin.data._images import ImageFormat
+from largemargin.data._samples import Samples
 
 _VALUES_A_BATCH = 2**21
 _ROWS_A_BATCH = 256

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from largemargin.training._data.samples import Samples, some_of
+from largemargin.data._samples import Samples, some_of
 
 _IDX_NAME = re.compile(r"(.*?)(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?")
 _CIFAR_SHAPE = (3, 32, 32)

@@ -1,1 +1,0 @@
-"""Readers for labelled images and features, and the split into training and test parts."""
