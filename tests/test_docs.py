@@ -55,9 +55,16 @@ def test_docstring_examples_hold(name):
 
 
 def test_the_api_reference_is_current():
-    builder = runpy.run_path(str(ROOT / "docs/build_api.py"))
+    builder = runpy.run_path(str(ROOT / "docs/api.py"))
 
-    assert builder["render"]() == builder["PAGE"].read_text("utf-8"), "run docs/build_api.py"
+    assert builder["render"]() == builder["PAGE"].read_text("utf-8"), "run docs/api.py"
+
+
+def test_the_api_reference_has_the_exports_and_no_sphinx_markup():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+
+    assert set(largemargin.__all__) <= set(re.findall(r"^#+ `(?:largemargin\.)?(\w+)`", page, re.M))
+    assert re.findall(r":\w+:`.*|.*::$|^ *\.\. \w.*|(?<!`)``(?!`).*", page, re.M) == []
 
 
 def accuracy_in(output):
