@@ -3,9 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from largemargin.caffe import load
+from largemargin.caffe import load, read_lmdb
 from largemargin.caffe._schema import ModelMessage
+from largemargin.data import ImageFormat
 
 
 @pytest.fixture
@@ -42,6 +44,26 @@ def build(tmp_path, write_weights):
         return load(tmp_path / "net.prototxt", weights and write_weights(weights), **options)
 
     return build
+
+
+@pytest.fixture
+def small_solver(nets, tmp_path):
+    """Write a solver of three steps for some layers. Every batch is the same 40 images."""
+
+    def write(layers, settings="base_lr: 0.001"):
+        source = nets / "lsoftmax_lmdb" / "test_lmdb"
+        data = f'data_param {{ source: "{source.as_posix()}" backend: LMDB batch_size: 40 }}'
+        net = f'{{ layer {{ name: "in" type: "Data" top: "x" top: "label" {data} }} {layers} }}'
+        (tmp_path / "solver.prototxt").write_text(
+            f"train_net_param {net} test_net_param {net} "
+            f'max_iter: 3 test_iter: 1 lr_policy: "fixed" {settings}'
+        )
+        samples = read_lmdb(source)
+        pixels = torch.as_tensor(samples.read(range(40), ImageFormat(1, 28, 28))).float()
+        labels = torch.tensor([int(name) for name in samples.label_names])
+        return tmp_path / "solver.prototxt", pixels, labels
+
+    return write
 
 
 @pytest.fixture

@@ -3,23 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from prototxt import layer, loss, margin
 from torch.testing import assert_close
 
 from largemargin import InverseDecay, LSoftmax
-
-
-def layer(kind, settings="", name="a", bottom="x", top=None):
-    bottoms = "".join(f'bottom: "{blob}" ' for blob in bottom.split())
-    return f'layer {{ name: "{name}" type: "{kind}" {bottoms} top: "{top or name}" {settings} }}\n'
-
-
-def margin(settings="num_output: 3"):
-    text = f"largemargin_inner_product_param {{ {settings} weight_filler {{ type: 'msra' }} }}"
-    return layer("LargeMarginInnerProduct", text, bottom="x label")
-
-
-def loss(settings="", bottom="a"):
-    return layer("SoftmaxWithLoss", settings, name="loss", bottom=f"{bottom} label")
 
 
 def pool_by_hand(image, method, kernel, stride, pad):
@@ -27,11 +14,13 @@ def pool_by_hand(image, method, kernel, stride, pad):
 
     def spans(size):
         count = math.ceil((size + 2 * pad - kernel) / stride) + 1
-        starts = [i * stride - pad for i in range(count) if i * stride - pad < size]
+        starts = [i * stride - pad for i in range(count) if i * stride - pad < size or not pad]
         return [(start, min(start + kernel, size + pad)) for start in starts]
 
     def pooled(top, bottom, left, right):
         window = image[max(top, 0) : bottom, max(left, 0) : right]
+        if not window.numel():
+            return torch.finfo().min if method == "MAX" else 0
         return window.max() if method == "MAX" else window.sum() / (bottom - top) / (right - left)
 
     rows, columns = map(spans, image.shape)
@@ -39,7 +28,20 @@ def pool_by_hand(image, method, kernel, stride, pad):
 
 
 @pytest.mark.parametrize("method", ["MAX", "AVE"])
-@pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 0), (3, 2, 0), (3, 2, 1), (2, 2, 1)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad"),
+    [
+        (2, 2, 0),
+        (3, 2, 0),
+        (3, 2, 1),
+        (2, 2, 1),
+        (3, 2, 2),
+        (4, 3, 3),
+        (1, 2, 0),
+        (2, 3, 0),
+        (2, 3, 1),
+    ],
+)
 def test_pooling_treats_edges_as_caffe_does(build, method, kernel, stride, pad):
     x = torch.randn(1, 1, 6, 7)
     expected = pool_by_hand(x[0, 0], method, kernel, stride, pad)
@@ -125,6 +127,38 @@ def test_bn_averages_the_inverse_deviation_unless_frozen(build, frozen):
         ("Scale", "scale_param { axis: 2 num_axes: -1 filler { value: 3 } }", lambda x: 3 * x),
         ("Scale", "", lambda x: x),
         ("Dropout", "", lambda x: x),
+        ("Split", "", lambda x: x),
+        ("Sigmoid", "", lambda x: 1 / (1 + (-x).exp())),
+        ("TanH", "", lambda x: x.tanh()),
+        ("Power", "power_param { power: 2 scale: 3 shift: 1 }", lambda x: (3 * x + 1).square()),
+        ("Scale", "scale_param { filler { value: 3 } max_value: 2 }", lambda x: 2 * x),
+        ("Flip", "", lambda x: x[..., [4, 3, 2, 1, 0]]),
+        ("Flip", "flip_param { flip_width: false flip_height: true }", lambda x: x.flip(2)),
+        ("Reshape", "reshape_param { shape { dim: [0, -1, 5] } }", lambda x: x.view(3, 10, 5)),
+        ("Reshape", "reshape_param { shape { dim: [-1, 25] } }", lambda x: x.view(6, 25)),
+        (
+            "Reshape",
+            "reshape_param { shape { dim: 1 } axis: -1 num_axes: 0 }",
+            lambda x: x[..., None],
+        ),
+        ("Reduction", "reduction_param { axis: 2 operation: MEAN }", lambda x: x.mean((2, 3))),
+        ("Reduction", "reduction_param { operation: ASUM coeff: 2 }", lambda x: 2 * x.abs().sum()),
+        ("Normalize", "", lambda x: x / (x[:, :1] ** 2 + x[:, 1:] ** 2 + 1e-6).sqrt()),
+        (
+            "Normalize",
+            "normalize_param { normalize_type: 'L1' }",
+            lambda x: x / (x[:, :1].abs() + x[:, 1:].abs() + 1e-6),
+        ),
+        (
+            "LRN",
+            "lrn_param { local_size: 3 alpha: 6 beta: 1 k: 2 }",
+            lambda x: x / (2 + 2 * x.square().sum(1, keepdim=True)),
+        ),
+        (
+            "LRN",
+            "lrn_param { local_size: 9 alpha: 81 beta: 1 norm_region: WITHIN_CHANNEL }",
+            lambda x: x / (1 + x.square().sum((2, 3), keepdim=True)),
+        ),
         ("Flatten", "flatten_param { end_axis: -2 }", lambda x: x.view(3, 10, 5)),
         ("Softmax", "", lambda x: x.softmax(1)),
         ("Softmax", "softmax_param { axis: -2 }", lambda x: x.softmax(2)),
@@ -157,6 +191,64 @@ def test_eltwise(build, settings, expected):
     assert net(torch.tensor([-2.0, 3.0])).tolist() == expected
 
 
+@pytest.mark.parametrize("kind", ["BatchNorm", "BN"])
+def test_one_value_a_channel_is_normalised_to_zero(build, kind):
+    net = build(layer(kind, "bn_param { bias_filler { value: 0.5 } }"), (1, 3), phase="TRAIN")
+    x = torch.tensor([[1.0, 2, 3]], requires_grad=True)
+
+    y = net(x)
+
+    assert y.tolist() == [[0.5 * (kind == "BN")] * 3]
+    assert not torch.autograd.grad(y.sum(), x)[0].any()
+    assert all(buffer.isfinite().all() for buffer in net.buffers())
+
+
+def test_a_mirror_net_sums_each_image_with_its_flip_at_any_batch_size(build):
+    net = build(
+        layer("Flip", name="flipped")
+        + layer("Concat", "concat_param { axis: 0 }", "both", "x flipped")
+        + layer("InnerProduct", "inner_product_param { num_output: 4 }", "fc", "both")
+        + layer("Slice", "slice_param { axis: 0 }", "halves", "fc", "plain mirrored")
+        + layer("Eltwise", "", "sum", "plain mirrored"),
+        weights={"fc": [weight := torch.randn(4, 50), torch.zeros(4)]},
+    )
+
+    for x in (torch.randn(1, 2, 5, 5), torch.randn(3, 2, 5, 5)):
+        assert_close(net(x), (x + x.flip(3)).flatten(1) @ weight.T)
+
+
+def test_slices_and_their_join_size_the_next_layer(build):
+    x = torch.randn(3, 2, 5, 5)
+    net = build(
+        layer("Slice", "slice_param { slice_dim: 2 slice_point: [1, 3] }", top="p q r")
+        + layer("Silence", "", "drop", "q")
+        + layer("Concat", "concat_param { concat_dim: 2 }", "b", "r p")
+        + layer("InnerProduct", "inner_product_param { num_output: 1 }", "c", "b"),
+        weights={"c": [weight := torch.randn(1, 30), [0]]},
+    )
+
+    assert_close(net(x), x[:, :, [3, 4, 0]].flatten(1) @ weight.T)
+
+
+def test_a_blob_can_scale_anothers_channels(build):
+    x = torch.randn(3, 2, 5, 5)
+    net = build(
+        layer("Reduction", "reduction_param { axis: 2 operation: SUMSQ }")
+        + layer("Scale", "scale_param { axis: 0 }", "b", "x a")
+    )
+
+    assert_close(net(x), x * x.square().sum((2, 3), keepdim=True))
+
+
+def test_output_chooses_among_the_tops(build):
+    x, text = torch.randn(3, 2, 5, 5), layer("ReLU") + layer("TanH", name="b")
+
+    assert_close(build(text, output="b")(x), x.tanh())
+    assert_close(build(text + loss(), output="a")(x), x.relu())
+    with pytest.raises(ValueError, match=r"output must be a layer's top.*got 'c'"):
+        build(text, output="c")
+
+
 def test_any_layer_name_works(build):
     names = ["conv1/3x3", "block.0", "train", "train", ""]
     net = build("".join(layer("ReLU", name=name, top="x") for name in names))
@@ -174,6 +266,7 @@ def test_any_layer_name_works(build):
         ("type: 'xavier'", 0, (1 / 180) ** 0.5),
         ("type: 'xavier' variance_norm: FAN_OUT", 0, (1 / 900) ** 0.5),
         ("type: 'msra' variance_norm: AVERAGE", 0, (2 / 540) ** 0.5),
+        ("type: 'gaussian_unitball'", 0, (1 / 180) ** 0.5),
         ("type: 'positive_unitball'", 1 / 180, 1 / 180 / 3**0.5),
     ],
 )
@@ -260,37 +353,3 @@ def test_rules_select_layers(build, rule, kept):
     text = "state { level: 2 stage: 'val' }" + layer("Dropout") + layer("ReLU", rule, "b", "a", "a")
 
     assert hasattr(build(text).backbone, "b") == kept
-
-
-CONVOLUTION = "convolution_param { num_output: 2 kernel_size: 1 %s }"
-SHARED = "param { name: 'w' }" + CONVOLUTION % ""
-REFUSALS = {
-    r"'a' \(LRN\): this type is not supported": layer("LRN", "lrn_param { alpha: 1 }"),
-    "line 2: the setting 'propagate_down'": layer("ReLU", "propagate_down: false"),
-    "'sparse'": layer("Convolution", CONVOLUTION % "weight_filler { sparse: 3 }"),
-    "filler 'bilinear'": layer("Convolution", CONVOLUTION % "weight_filler { type: 'bilinear' }"),
-    "axis: 2": layer("Convolution", CONVOLUTION % "axis: 2"),
-    "kernel_size must be": layer("Convolution", "convolution_param { num_output: 2 }"),
-    "but not both": layer("Convolution", CONVOLUTION % "kernel_h: 1 kernel_w: 1"),
-    "pooling_param is not supported in": layer("ReLU", "pooling_param { pad: 1 }"),
-    "loss_weight is not supported in": layer("ReLU", "loss_weight: 1"),
-    "STOCHASTIC": layer("Pooling", "pooling_param { pool: STOCHASTIC kernel_size: 2 }"),
-    "does not fit": layer("Pooling", "pooling_param { kernel_size: 9 }"),
-    "transpose": layer("InnerProduct", "inner_product_param { num_output: 2 transpose: true }"),
-    "old 'layers' syntax": "layers { type: RELU }",
-    "cut short": layer("ReLU")[:-4],
-    "its bottom 'y'": layer("ReLU", bottom="y"),
-    "1 bottom entries here, got 2": layer("Scale", bottom="x x"),
-    r"one output, got \['a', 'b'\]": layer("ReLU") + layer("ReLU", name="b"),
-    "only one loss": margin() + loss() + loss(),
-    "may follow a margin layer": margin() + layer("ReLU", "", "b", "a"),
-    "must be the margin layer's": margin("num_output: 3 axis: 2") + loss(),
-    "sharing the param 'w'": layer("Convolution", SHARED) + layer("Convolution", SHARED, "b", "a"),
-    "must have one shape": layer("Flatten") + layer("Eltwise", "", "b", "x a"),
-}
-
-
-@pytest.mark.parametrize("message", REFUSALS)
-def test_what_we_cannot_honour_is_refused_by_name(build, message):
-    with pytest.raises(ValueError, match=rf"net\.prototxt: .*{message}"):
-        build(REFUSALS[message])

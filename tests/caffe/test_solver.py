@@ -1,14 +1,18 @@
 import json
 import math
 import shutil
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from prototxt import layer, loss
 from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
 
 from largemargin import load_run
-from largemargin.caffe import load, read_lmdb, resume_solver, train_solver
+from largemargin.caffe import _train, load, read_lmdb, rebuild_model, resume_solver, train_solver
 from largemargin.caffe._schema import SolverMessage
 from largemargin.caffe._sgd import learning_rate
 from largemargin.cli import main
@@ -223,12 +227,84 @@ def test_the_seed_decides_the_first_weights(nets, tmp_path):
     assert first_loss("a", None) == first_loss("b", 11) != first_loss("c", 12)
 
 
+def test_settings_that_cannot_change_the_result_do_not(example, nets, tmp_path, caplog):
+    harmless = (
+        "debug_info: true snapshot_format: HDF5 snapshot_diff: true layer_wise_reduce: false "
+        "momentum2: 0.5 delta: 0.1 rms_decay: 0.5"
+    )
+    edits = {
+        "max_iter: 30": f"max_iter: 30 {harmless}",
+        'type: "Accuracy"': 'type: "Accuracy" accuracy_param { top_k: 5 }',
+        "backend: LMDB": "backend: LMDB rand_skip: 0 force_encoded_color: true scale: 9",
+    }
+    train_solver(nets / "lsoftmax_lmdb" / "solver.prototxt", tmp_path / "plain", steps=2)
+
+    train_solver(example("lsoftmax_lmdb", edits), tmp_path / "run", steps=2)
+
+    assert metrics(tmp_path / "run").tobytes() == metrics(tmp_path / "plain").tobytes()
+    assert "leaves out the top_k of layer" in caplog.text
+
+
+def test_a_solvers_own_weights_are_the_start_unless_others_are_given(example, tmp_path):
+    listed = 'max_iter: 1 weights: "final32.caffemodel, init.caffemodel"'
+    solver = example("lsoftmax_lmdb", {"max_iter: 30": listed})
+    expected = np.load(solver.parent / "expected.npz")["loss_float32"][0]
+
+    train_solver(solver, tmp_path / "own")
+    train_solver(solver, tmp_path / "given", weights=solver.parent / "final32.caffemodel")
+
+    assert metrics(tmp_path / "own")["loss"] == pytest.approx(expected, abs=1e-4)
+    assert metrics(tmp_path / "given")["loss"] < expected - 0.1
+
+
+def test_tests_use_batch_statistics_if_told_but_the_saved_model_never(small_solver, tmp_path):
+    own = "batch_norm_param { use_global_stats: false }"
+    fc = "inner_product_param { num_output: 10 bias_term: false weight_filler { type: 'msra' } }"
+    solver, x, labels = small_solver(
+        layer("BatchNorm", own, "bn") + layer("InnerProduct", fc, "a", "bn") + loss()
+    )
+
+    summary = train_solver(solver, tmp_path / "run")
+
+    model = load_run(tmp_path / "run")
+    logits = ((x - x.mean()) / x.std(correction=0)).flatten(1) @ model.head.weight.T
+    assert summary["test_loss"] == pytest.approx(cross_entropy(logits, labels).item(), abs=1e-3)
+    torch.testing.assert_close(model(x[:1]), model(x)[:1])
+
+
+def test_a_run_of_version_1_keeps_its_pooling(small_solver, tmp_path):
+    pool = layer("Pooling", "pooling_param { pool: AVE kernel_size: 1 stride: 2 }", "pool")
+    fc = layer("InnerProduct", "inner_product_param { num_output: 10 }", "a", "pool")
+    train_solver(small_solver(pool + fc + loss())[0], tmp_path / "run", steps=1)
+    folder = RunFolder.open(tmp_path / "run")
+
+    assert rebuild_model(folder).head.in_features == 15 * 15
+    del folder.settings["version"]
+    assert rebuild_model(folder).head.in_features == 14 * 14
+
+
+def test_training_runs_with_the_chosen_gpu_current(monkeypatch):
+    current = []
+
+    @contextmanager
+    def select(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(_train, "fit", lambda *_, **__: list(current))
+    second = torch.device("cuda:1")
+
+    assert _train._fit(SimpleNamespace(device=second), None, None) == [second]
+
+
 TEST_ONLY = (
     'layer { name: "extra" type: "ReLU" bottom: "feat" top: "feat" include { phase: TEST } }'
 )
 MISTAKES = {
-    "solver type 'Adam'": {"momentum: 0.9": 'type: "Adam"'},
-    "'momentum2' is not supported": {"momentum: 0.9": "momentum2: 0.9"},
+    "solver's type 'Adam'": {"momentum: 0.9": 'type: "Adam"'},
+    "'clip_weights' is not supported": {"momentum: 0.9": "clip_weights: 9"},
     "lr_policy 'cosine'": {'"multistep"': '"cosine"'},
     "stepsize must be 1 or more": {'"multistep"': '"step"'},
     "max_iter must be 1 or more": {"max_iter: 30": ""},
@@ -238,8 +314,8 @@ MISTAKES = {
     "LEVELDB": {"backend: LMDB": ""},
     "crop_size 40 does not fit": {"mean_value: 127.5": "crop_size: 40"},
     "one for each of the images' 1 channels": {"mean_value: 127.5": "mean_value: [1, 2, 3]"},
-    "labels must be from 0 to 7": {"num_output: 10": "num_output: 8"},
-    "top_k: 5": {'type: "Accuracy"': 'type: "Accuracy" accuracy_param { top_k: 5 }'},
+    "layer 'logits': labels must be from 0 to 7": {"num_output: 10": "num_output: 8"},
+    "weights: there is no lost.caffemodel": {"momentum: 0.9": 'weights: "lost.caffemodel"'},
     "these differ: ['extra']": {'layer { name: "feat_act"': TEST_ONLY + 'layer { name: "feat_act"'},
 }
 

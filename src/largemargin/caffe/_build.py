@@ -1,4 +1,4 @@
-"""Wires a phase's layers into a :class:`Net`, and gives them their weights."""
+"""Wires a phase's layers into a `Net`, and gives them their weights."""
 
 from dataclasses import dataclass
 from itertools import dropwhile
@@ -8,18 +8,20 @@ from torch import Tensor, nn
 
 from largemargin import MarginHead
 from largemargin.caffe._files import naming_layer
-from largemargin.caffe._layers import BUILDERS, MARGINS, Built, Shape, Site, canonical_axis, flatten
-from largemargin.caffe._modules import Softmax, SoftmaxHead
+from largemargin.caffe._head import split_head, unscaled
+from largemargin.caffe._layers import KINDS, MANY
+from largemargin.caffe._layers.norms import Normalize
+from largemargin.caffe._layers.pointwise import Softmax
+from largemargin.caffe._layers.products import AddToLabel, Parameter, inner_product_with
+from largemargin.caffe._layers.shapes import flatten
+from largemargin.caffe._layers.site import Built, Shape, Site, canonical_axis, positive
 from largemargin.caffe._net import NO_LABEL, Backbone, Loss, Net, Node
 from largemargin.caffe._protobuf import Message, choice
 
 Weights = dict[str, list[Tensor]]
 
-
-@dataclass(frozen=True)
-class _Blob:
-    node: Node | None
-    shape: Shape
+_JUDGES = ("SoftmaxWithLoss", "Accuracy")
+_READ_THEIR_PHASE = ("Data", "ImageData", "Dropout", "BN", "BatchNorm", "LabelSpecificAdd")
 
 
 @dataclass(frozen=True)
@@ -28,124 +30,125 @@ class Assembly:
 
     net: Net
     multipliers: dict[nn.Parameter, tuple[float, float]]  # lr_mult and decay_mult
-    output_shape: Shape
+    unit_rows: list[nn.Parameter]  # The weights that Caffe normalises in place.
+    layers: list[Node]  # The backbone, less the scales at its end.
+    output: Node
     loaded: list[str]  # The layers whose weights came from the file.
     filled: list[str]  # The layers whose weights came from their fillers.
 
 
 def assemble(
-    message: Message, phase: str, weights: Weights, input_shape: Shape | None = None
+    message: Message,
+    phase: str,
+    weights: Weights,
+    input_shape: Shape | None = None,
+    output: str | None = None,
 ) -> Assembly:
-    """Build a net that ``select_phase`` returned, for samples of ``input_shape``."""
+    """Build a net that ``select_phase`` returned, for samples of ``input_shape``.
+
+    It ends at the blob ``output``, or else at what its loss judges, or else at its one last blob.
+    """
     source, *layers = message.layer
-    graph = _Graph(phase, weights, [layer for layer in layers if layer.type == "SoftmaxWithLoss"])
+    judge = _choose_judge(layers) if output is None else None
     with naming_layer(source):
-        graph.add_source(source, (None, *(input_shape or declared_shape(source))))
+        graph = _Graph(source, (None, *(input_shape or declared_shape(source))), phase, judge)
     for layer in layers:
         with naming_layer(layer):
-            graph.add(layer)
-    return graph.finish()
+            if layer is judge:
+                graph.add_judge(layer)
+            elif layer.type in (*_JUDGES, "Silence"):
+                graph.unread -= set(layer.bottom)
+            else:
+                graph.add(layer, weights.get(layer.name, []))
+    return graph.finish(output)
 
 
 def declared_shape(source: Message) -> Shape:
     """Return as much of one sample's shape as a source layer states."""
+    if source.type == "MemoryData":
+        sides = ("channels", "height", "width")
+        return tuple(positive(source.memory_data_param, side) for side in sides)
     if source.type == "Input":
         if not source.input_param.shape:
             raise ValueError("no file states its shape. Pass input_shape=(C, H, W).")
         if min(dims := source.input_param.shape[0].dim[1:], default=0) < 1:
-            raise ValueError(f"a sample's sizes must be 1 or more, got {dims}.")
+            raise ValueError(f"shape: a sample's sizes must be 1 or more, got {dims}.")
         return tuple(dims)
     crop, images = source.transform_param.crop_size, source.image_data_param
     channels = (3 if images.is_color else 1) if source.type == "ImageData" else None
     return channels, crop or images.new_height or None, crop or images.new_width or None
 
 
+def losses_of(layers: list[Message]) -> list[Message]:
+    """Return the loss layers, less those that a ``loss_weight`` of 0 turns off beside others."""
+    losses = [layer for layer in layers if layer.type == "SoftmaxWithLoss"]
+    return [loss for loss in losses if list(loss.loss_weight) != [0]] or losses
+
+
+def _choose_judge(layers: list[Message]) -> Message | None:
+    if len(losses := losses_of(layers)) > 1:
+        names = [loss.name for loss in losses]
+        raise ValueError(f"only one loss is supported, but {names} each have a loss_weight.")
+    return next(iter(losses + [layer for layer in layers if layer.type == "Accuracy"]), None)
+
+
 class _Graph:
     """The layers so far. A blob's name stands for the last layer that wrote it."""
 
-    def __init__(self, phase: str, weights: Weights, losses: list[Message]) -> None:
-        if len(losses) > 1:
-            raise ValueError(f"only one loss is supported, got {[loss.name for loss in losses]}.")
-        self.phase, self.weights = phase, weights
+    def __init__(self, source: Message, shape: Shape, phase: str, judge: Message | None) -> None:
+        self.phase = phase
+        self._check_phase(source)
+        _count("top", source.top, 1, 2)
+        self.data, self.labels = Node(source.name, None, (), shape), Node("", None, (), (None,))
+        self.blobs = dict(zip(source.top, (self.data, self.labels), strict=False))
+        self.unread: set[str] = set()
         self.ignore_label = NO_LABEL
-        if losses and losses[0].loss_param.HasField("ignore_label"):
-            self.ignore_label = losses[0].loss_param.ignore_label
+        if judge is not None and judge.loss_param.HasField("ignore_label"):
+            self.ignore_label = judge.loss_param.ignore_label
         self.loss = Loss()
+        self.judged: Node | None = None
         self.class_axis: int | None = None
         self.nodes: list[Node] = []
-        self.blobs: dict[str, _Blob] = {}
-        self.unread: set[str] = set()
-        self.label: str | None = None
-        self.scored: _Blob | None = None  # What the loss and the accuracies judge.
         self.shared_names: set[str] = set()
         self.multipliers: dict[nn.Parameter, tuple[float, float]] = {}
+        self.unit_rows: list[nn.Parameter] = []
         self.loaded: list[str] = []
         self.filled: list[str] = []
 
-    def add_source(self, layer: Message, shape: Shape) -> None:
-        _count("top", layer.top, 1, 2)
-        self.blobs[layer.top[0]] = _Blob(None, shape)
-        self.label = layer.top[1] if len(layer.top) == 2 else None
-
-    def add(self, layer: Message) -> None:
-        self.unread -= set(layer.bottom)
-        if layer.type == "Silence":
+    def add(self, layer: Message, saved: list[Tensor]) -> None:
+        self._check_phase(layer)
+        if layer.type == "Split":
+            _count("bottom", layer.bottom, 1, 1)
+            self._name(layer, [self._blob(layer.bottom[0])] * len(layer.top))
             return
-        bottoms = self._bottoms(layer)
-        if layer.type in ("SoftmaxWithLoss", "Accuracy"):
-            self._add_judge(layer, bottoms[0])
-            return
-
-        _count("top", layer.top, 1, 2 if layer.type in MARGINS else 1)  # The second is lambda.
-        saved = self.weights.get(layer.name, [])
+        kind = KINDS[layer.type]
+        _count("top", layer.top, *kind.tops)
+        bottoms = self._bottoms(layer, *kind.bottoms, labelled=kind.labelled)
         site = Site(layer, [blob.shape for blob in bottoms], saved, self.phase, self.ignore_label)
         if layer.type.endswith("InnerProduct"):
-            bottoms = [self._add_flatten(layer.name, bottoms[0], site.options.axis)]
+            bottoms[0] = self._add_flatten(layer.name, bottoms[0], site.options.axis)
             site.shapes[0] = bottoms[0].shape
-        built = BUILDERS[layer.type](site)
-        self._set_blobs(layer, built, saved)
-        self.blobs[layer.top[0]] = self._add_node(layer.name, built, bottoms)
-        self.unread.add(layer.top[0])
-
-    def _bottoms(self, layer: Message) -> list[_Blob]:
-        """Return the blobs that a layer reads, less the labels."""
-        names = list(layer.bottom)
-        if layer.type in (*MARGINS, "SoftmaxWithLoss", "Accuracy"):
-            _count("bottom", names, 2, 2)
-            if names.pop() != self.label:
-                raise ValueError("its second bottom must be the labels, the source's second top.")
-        elif layer.type == "Eltwise":
-            _count("bottom", names, 2, max(2, len(names)))
+        if layer.type == "InnerProduct" and len(bottoms) == 2:
+            tops = [inner_product_with(site, *_weight_of(bottoms.pop()))]
         else:
-            _count("bottom", names, 1, 1)
-        for name in names:
-            if name not in self.blobs:
-                raise ValueError(f"no earlier layer computes its bottom {name!r} from the data.")
-        return [self.blobs[name] for name in names]
+            built = kind.build(site)
+            tops = built[: len(layer.top)] if isinstance(built, list) else [built]
+            self._set_blobs(layer, tops[0], saved)
+            if layer.inner_product_param.normalize:
+                self.unit_rows.append(next(tops[0].module.parameters()))
+        if isinstance(tops[0].module, AddToLabel):
+            bottoms.append(self.labels)
+        names = [layer.name, *(f"{layer.name}_{index}" for index in range(1, len(tops)))]
+        pairs = zip(names, tops, strict=True)
+        self._name(layer, [self._add_node(name, top, bottoms) for name, top in pairs])
 
-    def _add_node(self, name: str, built: Built, bottoms: list[_Blob]) -> _Blob:
-        node = Node(name, built.module, tuple(blob.node for blob in bottoms))
-        self.nodes.append(node)
-        return _Blob(node, built.shape)
-
-    def _add_flatten(self, name: str, blob: _Blob, axis: int) -> _Blob:
-        built = flatten(blob.shape, axis)
-        if len(built.shape) == len(blob.shape):
-            return blob
-        return self._add_node(f"{name}_flatten", built, [blob])
-
-    def _add_judge(self, layer: Message, logits: _Blob) -> None:
-        if self.scored not in (None, logits):
-            raise ValueError("the loss and the accuracies must all judge the same blob.")
-        self.scored = logits
+    def add_judge(self, layer: Message) -> None:
+        (logits,) = self._bottoms(layer, 2, 2, labelled=True)
         options = layer.accuracy_param if layer.type == "Accuracy" else layer.softmax_param
-        axis = self.class_axis = canonical_axis(options.axis, logits.shape)
-        if (
-            logits.node
-            and isinstance(logits.node.module, MarginHead)
-            and axis != len(logits.shape) - 1
-        ):
-            raise ValueError(f"its axis must be the margin layer's, {len(logits.shape) - 1}.")
+        axis, last_axis = canonical_axis(options.axis, logits.shape), len(logits.shape) - 1
+        if isinstance(logits.module, MarginHead) and axis != last_axis:
+            raise ValueError(f"its axis must be the margin layer's, {last_axis}.")
+        self.judged, self.class_axis = logits, axis
         if layer.type == "SoftmaxWithLoss":
             _count("top", layer.top, 0, 1)
             _count("loss_weight", layer.loss_weight, 0, 1)
@@ -154,13 +157,96 @@ class _Graph:
             normalization = "BATCH_SIZE" if by_batch else choice(settings, "normalization")
             self.loss = Loss(axis, self.ignore_label, normalization, *layer.loss_weight)
 
+    def finish(self, chosen: str | None) -> Assembly:
+        output = logits = self.judged or self._last_blob(chosen)
+        softmax, class_axis = None, self.class_axis
+        if self.judged is None and isinstance(output.module, Softmax):
+            softmax, class_axis, logits = output.module, output.module.axis, output.inputs[0]
+        head, features = split_head(logits, class_axis, self.ignore_label)
+        nodes = self._needed_for(features)
+        for node in nodes:
+            if isinstance(node.module, MarginHead):
+                raise ValueError(
+                    f"layer {node.name!r}: its top must be the logits. Only one scale for all "
+                    "classes, Softmax, SoftmaxWithLoss and Accuracy may follow a margin layer."
+                )
+        net = Net(Backbone(self.data, self.labels, nodes), head, softmax, self.loss)
+        layers = self._needed_for(unscaled(features))
+        return Assembly(
+            net, self.multipliers, self.unit_rows, layers, output, self.loaded, self.filled
+        )
+
+    def _last_blob(self, chosen: str | None) -> Node:
+        names = [name for name, node in self.blobs.items() if node is not self.labels]
+        if chosen is None and len(last := self.unread.intersection(names)) != 1:
+            raise ValueError(
+                f"the net must have one output, got {sorted(last) or 'none'}. "
+                "Pass output= with the top that you want."
+            )
+        if chosen is not None and chosen not in names:
+            raise ValueError(f"output must be a layer's top, such as {names[-5:]}, got {chosen!r}.")
+        return self.blobs[last.pop() if chosen is None else chosen]
+
+    def _needed_for(self, last: Node) -> list[Node]:
+        """Return the nodes that ``last`` depends on, and itself, in the order that they run."""
+        needed: dict[Node, None] = {}
+        waiting = [last]
+        while waiting:
+            node = waiting.pop()
+            if node.module is not None and node not in needed:
+                needed[node] = None
+                waiting += node.inputs
+        # Scales that have moved in front of the head are new, and come last.
+        known = dict.fromkeys(node for node in self.nodes if node in needed)
+        return list(known | dict.fromkeys(reversed(needed)))
+
+    def _check_phase(self, layer: Message) -> None:
+        own = choice(layer, "phase") if layer.HasField("phase") else self.phase
+        if own != self.phase and layer.type in _READ_THEIR_PHASE:
+            raise ValueError(f"phase: {own} is not supported in the {self.phase} net.")
+
+    def _blob(self, name: str) -> Node:
+        if name not in self.blobs:
+            raise ValueError(f"no earlier layer computes its bottom {name!r}.")
+        self.unread.discard(name)
+        return self.blobs[name]
+
+    def _bottoms(self, layer: Message, least: int, most: int, *, labelled: bool) -> list[Node]:
+        """Return the blobs that a layer reads, less the labels."""
+        _count("bottom", layer.bottom, least, most)
+        bottoms = [self._blob(name) for name in layer.bottom]
+        for blob, propagates in zip(bottoms, layer.propagate_down, strict=False):
+            if not propagates and blob.module is not None and self.phase == "TRAIN":
+                raise ValueError("propagate_down: false is supported only for data and labels.")
+        if labelled and bottoms.pop() is not self.labels:
+            raise ValueError("its second bottom must be the labels, the source's second top.")
+        if self.labels in bottoms:
+            raise ValueError("its bottom cannot be the labels, the source's second top.")
+        return bottoms
+
+    def _name(self, layer: Message, tops: list[Node]) -> None:
+        self.blobs.update(zip(layer.top, tops, strict=False))
+        # The lengths that Normalize offers beside its result are no output of their own.
+        self.unread.update(layer.top[: 1 if layer.type == "Normalize" else len(tops)])
+
+    def _add_node(self, name: str, built: Built, bottoms: list[Node]) -> Node:
+        self.nodes.append(Node(name, built.module, tuple(bottoms), built.shape))
+        return self.nodes[-1]
+
+    def _add_flatten(self, name: str, blob: Node, axis: int) -> Node:
+        built = flatten(blob.shape, axis)
+        if len(built.shape) == len(blob.shape):
+            return blob
+        return self._add_node(f"{name}_flatten", built, [blob])
+
     def _set_blobs(self, layer: Message, built: Built, saved: list[Tensor]) -> None:
         module = built.module
         parameters = list(module.parameters())
-        blobs = parameters if isinstance(module, MarginHead) else [*parameters, *module.buffers()]
-        _count("param", layer.param, 0, len(blobs))
+        counts_steps = isinstance(module, MarginHead | AddToLabel)  # Caffe saves no such count.
+        blobs = parameters if counts_steps else [*parameters, *module.buffers()]
         if not blobs:
             return
+        _count("param", layer.param, 0, len(blobs))
         if layer.name in self.loaded + self.filled:
             raise ValueError("an earlier layer with weights has the same name.")
         for spec in layer.param:
@@ -179,39 +265,20 @@ class _Graph:
             for parameter, filler in zip(parameters, built.fillers, strict=False):
                 filler.fill(parameter)
 
-    def finish(self) -> Assembly:
-        if self.scored is None and len(self.unread) != 1:
-            raise ValueError(f"the net must have one output, got {sorted(self.unread) or 'none'}.")
-        output = self.scored or self.blobs[self.unread.pop()]
-        node, softmax = output.node, None
-        head: MarginHead | None = None
-        if node and self.scored is None and isinstance(node.module, Softmax):
-            softmax, node = node.module, node.inputs[0]
-        last_axis = len(output.shape) - 1
-        class_axis = self.class_axis if softmax is None else softmax.axis
-        if node and isinstance(node.module, MarginHead):
-            head, node = node.module, node.inputs[0]
-        elif node and type(node.module) is nn.Linear and class_axis == last_axis:
-            head, node = SoftmaxHead(node.module, self.ignore_label), node.inputs[0]
 
-        needed = {node}
-        for other in reversed(self.nodes):
-            if other in needed:
-                needed.update(other.inputs)
-            if isinstance(other.module, MarginHead) and other.module is not head:
-                raise ValueError(
-                    f"layer {other.name!r}: only Softmax, SoftmaxWithLoss and Accuracy may follow "
-                    "a margin layer, and it must be the net's one classifier."
-                )
-        backbone = Backbone([other for other in self.nodes if other in needed])
-        net = Net(backbone, head, softmax, self.loss)
-        return Assembly(net, self.multipliers, output.shape, self.loaded, self.filled)
+def _weight_of(bottom: Node) -> tuple[nn.Parameter, bool]:
+    """Return the weight behind an ``InnerProduct``'s second bottom, and if it is normalised."""
+    normalised = isinstance(bottom.module, Normalize) and bottom.module.kind == "L2"
+    module = (bottom.inputs[0] if normalised else bottom).module
+    if not isinstance(module, Parameter):
+        raise ValueError("its second bottom must be a Parameter layer, or the L2 Normalize of one.")
+    return module.weight, normalised
 
 
 def _count(what: str, entries: list, least: int, most: int) -> None:
     if not least <= len(entries) <= most:
-        expected = least if least == most else f"{least} to {most}"
-        raise ValueError(f"we support {expected} {what} entries here, got {len(entries)}.")
+        more = "" if least == most else " or more" if most == MANY else f" to {most}"
+        raise ValueError(f"we support {least}{more} {what} entries here, got {len(entries)}.")
 
 
 @torch.no_grad()

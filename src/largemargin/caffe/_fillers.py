@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from largemargin.caffe._protobuf import Message, choice
 
-_TYPES = ("constant", "gaussian", "msra", "positive_unitball", "uniform", "xavier")
+_TYPES = (
+    *("constant", "uniform", "gaussian", "xavier", "msra"),
+    *("positive_unitball", "gaussian_unitball"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,17 @@ class Filler:
     variance_norm: str = "FAN_IN"
 
     @classmethod
-    def of(cls, message: Message) -> "Filler":
-        """Return the filler that a prototxt describes."""
+    def of(cls, options: Message, name: str, otherwise: float = 0.0) -> "Filler":
+        """Return a layer's filler ``name``, or the constant ``otherwise`` if it is not given."""
+        if not options.HasField(name):
+            return cls(value=otherwise)
+        message = getattr(options, name)
         if message.type not in _TYPES:
             raise ValueError(
-                f"the filler {message.type!r} is not supported. These are: {', '.join(_TYPES)}."
+                f"{name} {message.type!r} is not supported. These are: {', '.join(_TYPES)}."
             )
         if message.std < 0 or message.min > message.max:
-            raise ValueError("a filler needs std >= 0 and min <= max.")
+            raise ValueError(f"{name} needs std >= 0 and min <= max.")
         numbers = (message.value, message.min, message.max, message.mean, message.std)
         return cls(message.type, *numbers, choice(message, "variance_norm"))
 
@@ -55,6 +61,9 @@ class Filler:
             case "positive_unitball":
                 by_row = blob.uniform_().view(rows, -1)
                 by_row /= by_row.sum(1, keepdim=True)
+            case "gaussian_unitball":
+                by_row = blob.normal_().view(rows, -1)
+                by_row /= by_row.norm(dim=1, keepdim=True)
 
 
 class _FilledAtFirstCall(nn.modules.lazy.LazyModuleMixin):

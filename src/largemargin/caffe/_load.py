@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from largemargin.caffe._build import assemble
-from largemargin.caffe._files import naming, read_prototxt, read_weights
+from largemargin.caffe._files import naming, read_weights
 from largemargin.caffe._net import Net
 from largemargin.caffe._phases import select_phase
+from largemargin.caffe._prototxt import read_prototxt
 from largemargin.caffe._schema import NetMessage
 
 
@@ -18,6 +19,7 @@ def load(
     *,
     phase: Literal["TEST", "TRAIN"] = "TEST",
     input_shape: Sequence[int] | None = None,
+    output: str | None = None,
     strict: bool = True,
 ) -> Net:
     """Return a Caffe net as a module. No data or mean file is opened.
@@ -31,6 +33,8 @@ def load(
             and its schedule, in training mode.
         input_shape: One sample's ``(C, H, W)``. If neither this nor a file states it, the layers
             that depend on it take their size from the first batch, as PyTorch's lazy modules do.
+        output: The top to end at, such as the features of a training net, or one of a deploy
+            net's several outputs.
         strict: Refuse a ``caffemodel`` that lacks a layer's weights. If false, such a layer
             starts from its fillers, as in Caffe's fine-tuning.
 
@@ -44,7 +48,7 @@ def load(
     weights = {} if caffemodel is None else read_weights(Path(caffemodel))
     with naming(prototxt):
         shape = None if input_shape is None else tuple(input_shape)
-        assembly = assemble(select_phase(message, phase), phase, weights, shape)
+        assembly = assemble(select_phase(message, phase), phase, weights, shape, output)
     if weights and strict and assembly.filled:
         raise ValueError(
             f"{caffemodel} has no weights for the layers {assembly.filled}. It is truncated or is "

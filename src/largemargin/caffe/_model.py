@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from largemargin.caffe._build import Assembly, Weights, assemble
 from largemargin.caffe._files import naming_layer
-from largemargin.caffe._modules import SoftmaxHead
+from largemargin.caffe._layers.norms import BatchNorm
+from largemargin.caffe._layers.products import AddToLabel, SoftmaxHead
 from largemargin.caffe._net import Net
 from largemargin.caffe._plan import Plan
 from largemargin.caffe._protobuf import Message
@@ -51,10 +52,14 @@ def make_transform(
 def classifier(net: Message, phase: str, weights: Weights, shape: tuple[int, ...]) -> Assembly:
     """Assemble a net so that it has a head, with one row of features for each image."""
     assembly = assemble(net, phase, weights, shape)
-    built, sizes = assembly.net, [size or 0 for size in assembly.output_shape[1:]]
+    built, sizes = assembly.net, [size or 0 for size in assembly.output.shape[1:]]
     classes = built.head.num_classes if built.head else sizes[built.loss_settings.axis - 1]
     if math.prod(sizes) != classes:
-        raise ValueError(f"an image has one label, but the {phase} net's output is {sizes}.")
+        raise ValueError(
+            f"layer {assembly.output.name!r}: an image has one label, but its top is {sizes}."
+        )
+    if classes < 2:
+        raise ValueError(f"layer {assembly.output.name!r}: the classes' num_output must exceed 1.")
     if len(sizes) > 1:
         built.backbone = nn.Sequential(built.backbone, nn.Flatten())
     if built.head is None:
@@ -68,29 +73,37 @@ def classifier(net: Message, phase: str, weights: Weights, shape: tuple[int, ...
 def as_model(
     net: Net, transform: Transform, class_names: list[str], image_format: ImageFormat
 ) -> Model:
-    """Return the run's view of a net that :func:`classifier` made."""
+    """Return the run's view of a net that `classifier` made."""
     assert net.head is not None
     return Model(
         transform, net.backbone, net.head, class_names=class_names, image_format=image_format
     )
 
 
-def check_same_layers(train: Net, test_net: Message, shape: tuple[int, ...]) -> None:
-    """Refuse a TEST net that is not the TRAIN net in eval mode, since a run has one model."""
+def blank(net: Message, phase: str, shape: tuple[int, ...]) -> Assembly:
+    """Assemble a net with no memory for its weights."""
     with torch.device("meta"):
-        test = classifier(test_net, "TEST", {}, shape).net
+        return classifier(net, phase, {}, shape)
+
+
+def evaluate_as(train: Assembly, test: Assembly) -> None:
+    """Make the TRAIN net in eval mode the TEST net, since a run has one model."""
     if differences := _outline(train) ^ _outline(test):
         raise ValueError(
-            "the TEST net may differ from the TRAIN net only in its data, dropout, statistics "
-            f"and margin, but these differ: {sorted({name for name, _ in differences})}."
+            "the TEST net may differ from the TRAIN net only in its data, dropout, statistics, "
+            f"margin and scale, but these differ: {sorted({name for name, _ in differences})}."
         )
+    tested = {node.name: node.module for node in test.layers}
+    for node in train.layers:
+        if isinstance(node.module, BatchNorm) and isinstance(twin := tested[node.name], BatchNorm):
+            node.module.stored_in_eval = twin.stored_in_eval
 
 
-def _outline(net: Net) -> set[tuple[str, str]]:
-    assert net.head is not None
-    layers = {
-        (name, repr(module))
-        for name, module in net.backbone.named_modules()
-        if not isinstance(module, nn.Dropout) and not list(module.children())
+def _outline(assembly: Assembly) -> set[tuple[str, str]]:
+    assert assembly.net.head is not None
+    shapes = [blob.shape for blob in assembly.net.head.parameters()]
+    return {("the classifier", str(shapes))} | {
+        (node.name, repr(node.module))
+        for node in assembly.layers
+        if not isinstance(node.module, nn.Dropout | AddToLabel)
     }
-    return layers | {("the classifier", str([blob.shape for blob in net.head.parameters()]))}

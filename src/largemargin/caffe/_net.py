@@ -2,21 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from largemargin import MarginHead, softmax_cross_entropy
+from largemargin.caffe._layers.site import Shape
 
 NO_LABEL = -100  # PyTorch's stand-in for "ignore no label".
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A module in a graph, and the nodes it reads. ``None`` is the graph's input."""
+    """A blob in a graph: the module that computes it, and the blobs that this reads.
+
+    The data and the labels have no module.
+    """
 
     name: str
-    module: nn.Module
-    inputs: tuple["Node | None", ...]
+    module: nn.Module | None
+    inputs: tuple["Node", ...]
+    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,10 @@ class Loss:
 class Backbone(nn.Module):
     """Runs layers in order. Each is a child module, under its Caffe name."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, data: Node, labels: Node, nodes: Sequence[Node]) -> None:
         super().__init__()
-        # A value's place is 0 for the input, and else its node's position, counted from 1.
-        places = {node: place for place, node in enumerate((None, *nodes))}
+        places = {node: place for place, node in enumerate((labels, data, *nodes), start=-1)}
+        self.reads_labels = any(labels in node.inputs for node in nodes)
         last_readers = {source: node for node in nodes for source in node.inputs}
         self._wiring: list[tuple[str, list[int], list[int]]] = []
         for node in nodes:
@@ -46,8 +52,8 @@ class Backbone(nn.Module):
             spent = {places[source] for source in node.inputs if last_readers[source] is node}
             self._wiring.append((name, [places[source] for source in node.inputs], sorted(spent)))
 
-    def forward(self, x: Tensor) -> Tensor:
-        values = {0: x}
+    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        values: dict[int, Any] = {-1: labels, 0: x}
         for place, (name, inputs, spent) in enumerate(self._wiring, start=1):
             values[place] = getattr(self, name)(*[values[source] for source in inputs])
             for source in spent:
@@ -56,12 +62,13 @@ class Backbone(nn.Module):
 
 
 class Net(nn.Module):
-    """A Caffe net, split where its classifier begins. :func:`load` makes one.
+    """A Caffe net, split where its classifier begins. `load` makes one.
 
     Attributes:
         backbone: Maps a preprocessed batch to the features, or to the output if there is no head.
         head: The margin layer, or else the ``InnerProduct`` under the softmax, as a
-            ``MarginHead``. ``None`` if the net has neither.
+            ``MarginHead``. ``None`` if the net has neither. One scale on all the logits moves
+            to the end of the backbone, where it has the same effect.
     """
 
     def __init__(
@@ -77,7 +84,8 @@ class Net(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         """Return the logits without a margin, or a deploy net's output. With labels, the loss."""
-        features = self.backbone(x)
+        labelled = getattr(self.backbone, "reads_labels", False)
+        features = self.backbone(x, labels) if labelled else self.backbone(x)
         if labels is not None:
             return self.loss(features, labels)
         logits = features if self.head is None else self.head(features)

@@ -3,7 +3,7 @@
 from largemargin.caffe._protobuf import Message
 from largemargin.caffe._schema import NetMessage
 
-SOURCES = ("Input", "Data", "ImageData")
+SOURCES = ("Input", "MemoryData", "Data", "ImageData")
 
 
 def select_phase(net: Message, phase: str, *solver_states: Message) -> Message:
@@ -16,7 +16,7 @@ def select_phase(net: Message, phase: str, *solver_states: Message) -> Message:
     selected = NetMessage(name=net.name)
     if net.input:
         dims = [{"dim": net.input_dim[:4]}] if net.input_dim else []
-        shapes = list(net.input_shape) or dims
+        shapes = [{"dim": shape.dim} for shape in net.input_shape] or dims
         selected.layer.add(name="input", type="Input", top=net.input, input_param={"shape": shapes})
     for layer in sorted(net.layer, key=lambda layer: layer.type not in SOURCES):
         if layer.include and layer.exclude:
@@ -27,12 +27,23 @@ def select_phase(net: Message, phase: str, *solver_states: Message) -> Message:
             selected.layer[-1].ClearField("include")
             selected.layer[-1].ClearField("exclude")
 
+    if [layer.type for layer in selected.layer[:2]] == ["Input", "Input"]:
+        _join_inputs(selected)
     sources = [layer.name for layer in selected.layer if layer.type in SOURCES]
     if len(sources) != 1:
         raise ValueError(
-            f"the {phase} net must have one input, Data or ImageData layer, got {sources}."
+            f"the {phase} net must have one source ({', '.join(SOURCES)}), got {sources}."
         )
     return selected
+
+
+def _join_inputs(net: Message) -> None:
+    """Make one layer of an ``Input`` for the data and another for the labels."""
+    read_first = {name for layer in net.layer for name in layer.bottom[:1]}
+    data, labels = sorted(range(2), key=lambda i: read_first.isdisjoint(net.layer[i].top))
+    if read_first.isdisjoint(net.layer[labels].top):
+        net.layer[data].top.extend(net.layer[labels].top)
+        del net.layer[labels]
 
 
 def _meets(state: Message, rule: Message) -> bool:

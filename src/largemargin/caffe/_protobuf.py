@@ -7,6 +7,7 @@ A dict maps each field's name to one of these:
     Choice(...)                 an enum
     [field]                     a repeated field
     Numbered(7, field)          a field with the number it has in binary files
+    Only(False)                 a scalar that Caffe has, and that we honour at this value alone
 """
 
 from dataclasses import dataclass
@@ -43,6 +44,13 @@ class Numbered:
     field: object
 
 
+@dataclass(frozen=True)
+class Only:
+    """A setting that is supported only at its default, where it changes nothing."""
+
+    default: object
+
+
 def message_class(name: str, fields: dict[str, Any]) -> Any:
     """Return the class of a proto2 message with these fields."""
     file = FileDescriptorProto(name=f"{name}.proto", syntax="proto2")
@@ -63,6 +71,8 @@ def _describe(message: DescriptorProto, fields: dict[str, Any]) -> None:
         field = message.field.add(name=name, number=number, label=Field.LABEL_OPTIONAL)
         if isinstance(kind, Numbered):
             field.number, kind = kind.number, kind.field
+        if isinstance(kind, Only):
+            kind = kind.default
         if isinstance(kind, list):
             field.label, kind = Field.LABEL_REPEATED, kind[0]
 

@@ -5,7 +5,7 @@ The parser refuses any setting that is not here. ``_protobuf`` explains the nota
 
 from typing import Any
 
-from largemargin.caffe._protobuf import Choice, Numbered, message_class
+from largemargin.caffe._protobuf import Choice, Numbered, Only, message_class
 
 _ENGINE = Choice("DEFAULT CAFFE CUDNN")  # It picks a kernel, and does not change the result.
 _SHAPE = {"dim": Numbered(1, [0])}
@@ -16,6 +16,7 @@ _FILLER = {
     "max": 1.0,
     "mean": 0.0,
     "std": 1.0,
+    "sparse": Only(-1),
     "variance_norm": Choice("FAN_IN FAN_OUT AVERAGE"),
 }
 _WEIGHTS = {"num_output": 0, "bias_term": True, "weight_filler": _FILLER, "bias_filler": _FILLER}
@@ -40,11 +41,22 @@ _TRANSFORM = {
     "force_color": False,
     "force_gray": False,
 }
-_SOFTMAX = {"axis": 1, "engine": _ENGINE}
+# Caffe reads these in a data layer's own settings only in the old ``layers`` syntax.
+OLD_TRANSFORM = {name: _TRANSFORM[name] for name in ("scale", "mirror", "crop_size", "mean_file")}
+_SOFTMAX = {
+    "axis": 1,
+    "engine": _ENGINE,
+    "normalize_type": Only("Softmax"),
+    "hard_ratio": Only(1.0),
+    "label_smooth_factor": Only(0.0),
+}
 
 # Each layer type, and the settings that it may have.
 LAYER_SETTINGS: dict[str, dict[str, Any]] = {
     "Input": {"input_param": {"shape": [_SHAPE]}},
+    "MemoryData": {
+        "memory_data_param": dict.fromkeys(("batch_size", "channels", "height", "width"), 0)
+    },
     "Data": {
         "transform_param": _TRANSFORM,
         "data_param": {
@@ -52,6 +64,9 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "batch_size": 0,
             "backend": Choice("LEVELDB LMDB"),
             "prefetch": 4,
+            "rand_skip": Only(0),
+            "force_encoded_color": False,  # Caffe never reads it.
+            **OLD_TRANSFORM,
         },
     },
     "ImageData": {
@@ -64,6 +79,8 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "new_height": 0,
             "new_width": 0,
             "is_color": True,
+            "rand_skip": Only(0),
+            **OLD_TRANSFORM,
         },
     },
     "Convolution": {
@@ -77,6 +94,8 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "group": 1,
             "axis": 1,
             "engine": _ENGINE,
+            "force_nd_im2col": False,
+            "cudnn_convolution_algo_seeker": Choice("GET FINDEX"),
         }
     },
     "Pooling": {
@@ -87,13 +106,37 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "stride": 1,
             "pad": 0,
             "global_pooling": False,
-            "round_mode": Choice("CEIL FLOOR"),
+            "round_mode": Choice("CEIL FLOOR INSIDE"),  # The last is ours, for runs of version 1.
             "engine": _ENGINE,
         }
     },
-    "InnerProduct": {"inner_product_param": {**_WEIGHTS, "axis": 1, "transpose": False}},
+    "LRN": {
+        "lrn_param": {
+            "local_size": 5,
+            "alpha": 1.0,
+            "beta": 0.75,
+            "k": 1.0,
+            "norm_region": Choice("ACROSS_CHANNELS WITHIN_CHANNEL"),
+            "engine": _ENGINE,
+        }
+    },
+    "InnerProduct": {
+        "inner_product_param": {**_WEIGHTS, "axis": 1, "normalize": False, "transpose": Only(False)}
+    },
+    "Parameter": {"parameter_param": {"shape": _SHAPE, "blob_filler": _FILLER}},
     "LargeMarginInnerProduct": {"largemargin_inner_product_param": _MARGIN},
     "MarginInnerProduct": {"margin_inner_product_param": _MARGIN},
+    "LabelSpecificAdd": {
+        "label_specific_add_param": {
+            **dict.fromkeys(("bias", "bias_base", "bias_gamma", "bias_min", "bias_max"), 0.0),
+            "bias_power": 1.0,
+            "iteration": 0,
+            "transform_test": False,  # The layer reads it only in TRAIN, where it changes nothing.
+        }
+    },
+    "Normalize": {
+        "normalize_param": {"normalize_type": "L2", "bp_norm": False, "fix_gradient": Only(False)}
+    },
     "BN": {
         "bn_param": {
             "slope_filler": _FILLER,
@@ -109,6 +152,9 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "use_global_stats": False,
             "moving_average_fraction": 0.999,
             "eps": 1e-5,
+            "engine": _ENGINE,
+            "disable_mean": Only(False),
+            "disable_variance": Only(False),
         }
     },
     "Scale": {
@@ -118,8 +164,19 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "filler": _FILLER,
             "bias_term": False,
             "bias_filler": _FILLER,
+            "min_value": 0.0,
+            "max_value": 0.0,
         }
     },
+    "ChannelScale": {
+        "channel_scale_param": {
+            **dict.fromkeys(("do_forward", "do_backward_feature", "do_backward_scale"), Only(True)),
+            "global_scale": Only(False),
+        }
+    },
+    "Power": {"power_param": {"power": 1.0, "scale": 1.0, "shift": 0.0}},
+    "Sigmoid": {"sigmoid_param": {"engine": _ENGINE}},
+    "TanH": {"tanh_param": {"engine": _ENGINE}},
     "ReLU": {"relu_param": {"negative_slope": 0.0, "engine": _ENGINE}},
     "PReLU": {"prelu_param": {"filler": _FILLER, "channel_shared": False}},
     "Eltwise": {
@@ -129,11 +186,17 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "stable_prod_grad": True,
         }
     },
-    "Dropout": {"dropout_param": {"dropout_ratio": 0.5}},
+    "Dropout": {"dropout_param": {"dropout_ratio": 0.5, "sqrt_scale": Only(False)}},
     "Flatten": {"flatten_param": {"axis": 1, "end_axis": -1}},
+    "Reshape": {"reshape_param": {"shape": _SHAPE, "axis": 0, "num_axes": -1}},
+    "Concat": {"concat_param": {"axis": 1, "concat_dim": 1}},
+    "Slice": {"slice_param": {"axis": 1, "slice_dim": 1, "slice_point": [0]}},
+    "Flip": {"flip_param": {"flip_width": True, "flip_height": False}},
+    "Reduction": {
+        "reduction_param": {"operation": Choice("SUM ASUM SUMSQ MEAN"), "axis": 0, "coeff": 1.0}
+    },
     "Softmax": {"softmax_param": _SOFTMAX},
     "SoftmaxWithLoss": {
-        "loss_weight": [0.0],
         "softmax_param": _SOFTMAX,
         "loss_param": {
             "ignore_label": 0,
@@ -141,7 +204,10 @@ LAYER_SETTINGS: dict[str, dict[str, Any]] = {
             "normalize": True,
         },
     },
-    "Accuracy": {"accuracy_param": {"top_k": 1, "axis": 1, "ignore_label": 0}},
+    "Accuracy": {
+        "accuracy_param": {"top_k": 1, "axis": 1, "ignore_label": 0, "min_is_better": False}
+    },
+    "Split": {},
     "Silence": {},
 }
 
@@ -153,17 +219,35 @@ _RULE = {
     "stage": [""],
     "not_stage": [""],
 }
+_SHARE_MODE = Choice("STRICT PERMISSIVE")
 COMMON_SETTINGS = {
     "name": "",
     "type": "",
     "bottom": [""],
     "top": [""],
-    "param": [{"name": "", "lr_mult": 1.0, "decay_mult": 1.0}],
+    "param": [{"name": "", "lr_mult": 1.0, "decay_mult": 1.0, "share_mode": _SHARE_MODE}],
+    "phase": Choice("TRAIN TEST"),
+    "loss_weight": [0.0],
+    "propagate_down": [False],
     "include": [_RULE],
     "exclude": [_RULE],
 }
 _LAYER = COMMON_SETTINGS | {
     name: field for settings in LAYER_SETTINGS.values() for name, field in settings.items()
+}
+_OLD_TYPES = """
+    NONE ABSVAL ACCURACY ARGMAX BNLL CONCAT CONTRASTIVE_LOSS CONVOLUTION DATA DECONVOLUTION DROPOUT
+    DUMMY_DATA EUCLIDEAN_LOSS ELTWISE EXP FLATTEN HDF5_DATA HDF5_OUTPUT HINGE_LOSS IM2COL IMAGE_DATA
+    INFOGAIN_LOSS INNER_PRODUCT LRN MEMORY_DATA MULTINOMIAL_LOGISTIC_LOSS MVN POOLING POWER RELU
+    SIGMOID SIGMOID_CROSS_ENTROPY_LOSS SILENCE SOFTMAX SOFTMAX_LOSS SPLIT SLICE TANH WINDOW_DATA
+    THRESHOLD
+"""
+OLD_SETTINGS = {
+    "type": Choice(_OLD_TYPES),
+    "param": [""],
+    "blobs_lr": [0.0],
+    "weight_decay": [0.0],
+    "blob_share_mode": [_SHARE_MODE],
 }
 _NET = {
     "name": "",
@@ -172,13 +256,18 @@ _NET = {
     "input_dim": [0],
     "force_backward": False,  # Autograd gives an input's gradient to whoever asks for it.
     "state": _STATE,
+    "debug_info": False,
     "layer": [_LAYER],
+    "layers": [_LAYER | OLD_SETTINGS],
 }
 _SOLVER = {
     "net": "",
     "net_param": _NET,
     "train_net": "",
     "test_net": [""],
+    "train_net_param": _NET,
+    "test_net_param": [_NET],
+    "weights": [""],
     "train_state": _STATE,
     "test_state": [_STATE],
     "type": "SGD",
@@ -207,6 +296,11 @@ _SOLVER = {
     "solver_mode": Choice("CPU GPU", default=1),
     "device_id": 0,
     "random_seed": -1,
+    "snapshot_diff": False,
+    "snapshot_format": Choice("HDF5 BINARYPROTO", default=1),
+    "debug_info": False,
+    "layer_wise_reduce": True,
+    **dict.fromkeys(("momentum2", "delta", "rms_decay"), 0.0),  # SGD reads none of these.
 }
 
 # Packed numbers are laid out as bytes are, and NumPy reads those without a Python loop.

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from largemargin.caffe._build import Assembly
+from largemargin.caffe._layers.pointwise import Scale
 from largemargin.caffe._protobuf import Message, choice
 
 # Each gives the share of base_lr at a step, which counts from 0.
@@ -26,9 +28,9 @@ _POLICIES: dict[str, Callable[[Message, int], float]] = {
 
 def check_solver(solver: Message) -> None:
     """Refuse a solver that we cannot run as Caffe would."""
-    for kind in (solver.type, choice(solver, "solver_type")):
+    for field, kind in (("type", solver.type), ("solver_type", choice(solver, "solver_type"))):
         if kind != "SGD":
-            raise ValueError(f"the solver type {kind!r} is not supported, only SGD.")
+            raise ValueError(f"the solver's {field} {kind!r} is not supported, only SGD.")
     if solver.lr_policy not in _POLICIES:
         raise ValueError(
             f"lr_policy {solver.lr_policy!r} is not supported. These are: {', '.join(_POLICIES)}."
@@ -58,7 +60,8 @@ class CaffeSGD(torch.optim.Optimizer):
         update = momentum * update + lr * (gradient + weight_decay * decay_mult * weight)
 
     The two differ whenever the rate changes. The training loop puts a group's ``lr_mult`` into
-    its ``lr``. Parameters with ``lr_mult: 0`` are frozen.
+    its ``lr``. Parameters with ``lr_mult: 0`` are frozen. Between steps, it does to the weights
+    what Caffe's layers do in place: normalise their rows, or keep them within bounds.
     """
 
     def __init__(self, assembly: Assembly, solver: Message) -> None:
@@ -80,6 +83,17 @@ class CaffeSGD(torch.optim.Optimizer):
         self._l1 = solver.regularization_type == "L1"
         # Caffe clips the sum of iter_size batches' gradients, and we are given their mean.
         self._longest_gradient = solver.clip_gradients / solver.iter_size
+        self._unit_rows = [weight for weight in assembly.unit_rows if weight.requires_grad]
+        scales = [module for module in assembly.net.modules() if isinstance(module, Scale)]
+        self._bounded = [scale for scale in scales if scale.bounds != (-math.inf, math.inf)]
+        self._constrain()
+
+    @torch.no_grad()
+    def _constrain(self) -> None:
+        for weight in self._unit_rows:
+            functional.normalize(weight, out=weight)
+        for scale in self._bounded:
+            scale.weight.clamp_(*scale.bounds)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -99,3 +113,4 @@ class CaffeSGD(torch.optim.Optimizer):
             torch._foreach_mul_(updates, group["momentum"])
             torch._foreach_add_(updates, gradients, alpha=rate)
             torch._foreach_sub_(weights, updates)
+        self._constrain()

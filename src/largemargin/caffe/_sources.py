@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from largemargin.caffe._files import naming, read_mean, read_text
-from largemargin.caffe._layers import options_of
+from largemargin.caffe._layers.site import options_of
 from largemargin.caffe._lmdb import read_lmdb
 from largemargin.caffe._paths import SearchPath
 from largemargin.caffe._protobuf import Message, choice
@@ -31,7 +31,7 @@ class Source:
 
 def pin_paths(layer: Message, search: SearchPath, *, own_data: bool) -> None:
     """Make a data layer's paths absolute, so that a run resumes from any working folder."""
-    if layer.type == "Input" or len(layer.top) != 2:
+    if layer.type not in ("Data", "ImageData") or len(layer.top) != 2:
         raise ValueError("training needs a Data or ImageData layer whose tops are data and label.")
     options, transform = options_of(layer), layer.transform_param
     if options.batch_size < 1:

@@ -14,12 +14,13 @@ from torch import Tensor
 from largemargin.caffe._build import Assembly, Weights
 from largemargin.caffe._feeds import Feeds, labelled_by_row
 from largemargin.caffe._files import naming, read_weights
-from largemargin.caffe._layers import options_of
+from largemargin.caffe._layers.site import options_of
 from largemargin.caffe._model import (
     Objective,
     as_model,
-    check_same_layers,
+    blank,
     classifier,
+    evaluate_as,
     make_transform,
 )
 from largemargin.caffe._plan import Plan
@@ -32,7 +33,7 @@ from largemargin.training import CHECKPOINT, Job, RunFolder, fit, resolve_device
 # What these settings ask for, every run does in its own way.
 _REPLACED = (
     *("display", "average_loss", "snapshot_prefix", "snapshot_after_train"),
-    *("test_initialization", "test_compute_loss"),
+    *("test_initialization", "test_compute_loss", "debug_info", "snapshot_format", "snapshot_diff"),
 )
 _PRECISIONS = ("float32", "float64", "bfloat16", "float16")
 
@@ -58,7 +59,8 @@ def train_solver(
     Args:
         solver: The solver's ``.prototxt``.
         out: A new or empty folder for the run.
-        weights: A ``.caffemodel`` to start from. Layers that it lacks start from their fillers.
+        weights: A ``.caffemodel`` to start from, in place of the solver's ``weights``. Layers that
+            it lacks start from their fillers.
         data: Any data set that ``largemargin train`` reads, in place of the nets' sources.
         image_size: The ``(height, width)`` that the images of ``data`` are stretched to.
         steps: In place of ``max_iter``.
@@ -75,10 +77,10 @@ def train_solver(
     if precision not in _PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(_PRECISIONS)}, got {precision!r}.")
     RunFolder.check_free(Path(out), overwrite=overwrite)
-    plan = Plan.read(Path(solver), own_data=data is None)
+    plan = Plan.read(Path(solver), own_data=data is None, own_weights=weights is None)
     plan.solver.max_iter = steps or plan.solver.max_iter
     plan.solver.random_seed = max(plan.solver.random_seed, 0) if seed is None else seed
-    saved = {} if weights is None else read_weights(Path(weights))
+    saved = _first_weights(plan, weights)
     feeds = _open_feeds(plan, data, image_size)
     with naming(solver):
         job = _job(plan, feeds, saved, device, precision)
@@ -101,7 +103,7 @@ def train_solver(
         data=feeds.record,
         overwrite=overwrite,
     )
-    return fit(job, folder, stop_after=stop_after)
+    return _fit(job, folder, stop_after)
 
 
 def resume_solver(
@@ -112,15 +114,15 @@ def resume_solver(
     stop_after: int | None = None,
     **repeated: Any,
 ) -> dict[str, Any]:
-    """Continue a run that :func:`train_solver` began, as if it had never stopped.
+    """Continue a run that `train_solver` began, as if it had never stopped.
 
     The solver and the nets are those that the folder holds. Their sources must be where they were.
 
     Args:
         folder: The run.
         data: Where the data set that replaces the sources lies now, if it has moved.
-        device: As for :func:`train_solver`.
-        stop_after: As for :func:`train_solver`.
+        device: As for `train_solver`.
+        stop_after: As for `train_solver`.
         **repeated: Its other options may be given again, but must not differ.
     """
     settings = folder.settings
@@ -146,10 +148,21 @@ def resume_solver(
     if feeds.train.samples.fingerprint() != settings["fingerprint"]:
         source = data or options_of(plan.train_source).source
         raise ValueError(f"{source} is not the data that {folder.path} was started on")
-    restarts = settings["weights"] and not (folder.path / CHECKPOINT).exists()
-    saved = read_weights(Path(settings["weights"])) if restarts else {}
+    saved = {} if (folder.path / CHECKPOINT).exists() else _first_weights(plan, settings["weights"])
     job = _job(plan, feeds, saved, device, settings["precision"])
-    return fit(job, folder, stop_after=stop_after)
+    return _fit(job, folder, stop_after)
+
+
+def _fit(job: Job, folder: RunFolder, stop_after: int | None) -> dict[str, Any]:
+    # Each step seeds the current GPU, which is number 0 until told otherwise. -1 changes nothing.
+    with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
+        return fit(job, folder, stop_after=stop_after)
+
+
+def _first_weights(plan: Plan, given: str | PathLike[str] | None) -> Weights:
+    """Read the given file, or else the solver's own. A later file's layers win."""
+    paths = plan.solver.weights if given is None else [given]
+    return {name: blobs for path in paths for name, blobs in read_weights(Path(path)).items()}
 
 
 def _absolute(path: str | PathLike[str] | None) -> str | None:
@@ -173,12 +186,13 @@ def _job(plan: Plan, feeds: Feeds, weights: Weights, device: str, precision: str
     net, head = assembly.net, assembly.net.head
     assert head is not None
     if plan.test_net is not None:
-        check_same_layers(net, plan.test_net, transform.output_shape)
+        evaluate_as(assembly, blank(plan.test_net, "TEST", transform.output_shape))
     if precision == "float64":  # Not a precision to autocast to, but one to hold everything in.
         for module in (augment, transform, net):
             module.double()
 
-    names = feeds.class_names(head.num_classes, head.ignore_index)
+    with naming(f"layer {_classifier_name(assembly)!r}"):
+        names = feeds.class_names(head.num_classes, head.ignore_index)
     train = labelled_by_row(feeds.train.samples, names, head.ignore_index).prepared(train_format)
     batch_size = options_of(plan.train_source).batch_size
     # Other data sets may be sorted by class, where Caffe's were shuffled when they were made.
@@ -224,10 +238,25 @@ def _seeded_net(plan: Plan, weights: Weights, shape: tuple[int, ...]) -> Assembl
         assembly = classifier(plan.train_net, "TRAIN", weights, shape)
     if weights and not assembly.loaded:
         raise ValueError(f"no layer is named as in the .caffemodel: {some_of(list(weights))}.")
+    if weights:  # A run is rebuilt from its text alone, so the weights must not shape the net.
+        rebuilt = blank(plan.train_net, "TRAIN", shape).net
+        if rebuilt.state_dict().keys() != assembly.net.state_dict().keys():
+            raise ValueError(
+                f"layer {assembly.output.name!r}: its filler gives all classes one fixed scale, "
+                "but those in the .caffemodel differ. Give it an lr_mult above 0."
+            )
     if weights and assembly.filled:
         fresh = some_of(assembly.filled, most=10)
         _log.warning("These layers are not in the .caffemodel, and start afresh: %s.", fresh)
     return assembly
+
+
+def _classifier_name(assembly: Assembly) -> str:
+    """Return the first layer of those that have a value for each class."""
+    node = assembly.output
+    while node.inputs and node.inputs[0].shape[1:2] == node.shape[1:2]:
+        node = node.inputs[0]
+    return node.name
 
 
 def _device(solver: Message, name: str) -> torch.device:

@@ -24,7 +24,7 @@ class AllPairs:
 
     Attributes:
         roc: The curve of the pairs' cosines, which has the EER and the TAR at any FAR.
-        recall_at_1: See :func:`recall_at_1`.
+        recall_at_1: See `recall_at_1`.
     """
 
     roc: Roc
@@ -56,14 +56,14 @@ def compare_all_pairs(embeddings: Values, labels: Values) -> AllPairs:
 
 
 def eer(embeddings: Values, labels: Values) -> float:
-    """Return the equal error rate of all pairs. The arguments are :func:`compare_all_pairs`'s."""
+    """Return the equal error rate of all pairs. The arguments are `compare_all_pairs`'s."""
     return compare_all_pairs(embeddings, labels).roc.eer
 
 
 def tar_at_far(embeddings: Values, labels: Values, far: float) -> float:
     """Return the true accept rate of all pairs at a false accept rate of at most ``far``.
 
-    For several rates, call :func:`compare_all_pairs` once and ask its ``roc``.
+    For several rates, call `compare_all_pairs` once and ask its ``roc``.
     """
     check_far(far)
     return compare_all_pairs(embeddings, labels).roc.tar_at_far(far)

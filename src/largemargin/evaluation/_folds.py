@@ -12,7 +12,7 @@ from largemargin.evaluation._roc import Roc
 
 @dataclass(frozen=True)
 class Verification:
-    """The result of :func:`verify_pairs`.
+    """The result of `verify_pairs`.
 
     Attributes:
         fold_accuracies: Each fold's share of right decisions.
