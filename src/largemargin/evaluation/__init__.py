@@ -1,4 +1,4 @@
-"""Verification and retrieval metrics for embeddings, by cosine similarity."""
+"""Verification, retrieval and identification metrics for embeddings, by cosine similarity."""
 
 from largemargin.evaluation._all_pairs import (
     AllPairs,
@@ -8,18 +8,29 @@ from largemargin.evaluation._all_pairs import (
     tar_at_far,
 )
 from largemargin.evaluation._folds import Verification, verify_pairs
+from largemargin.evaluation._open_set import OpenSet, search_open_set
+from largemargin.evaluation._packed_pairs import PackedPairs, read_packed_pairs
 from largemargin.evaluation._pair_list import PairList, read_pairs
 from largemargin.evaluation._roc import Roc
+from largemargin.evaluation._scoring import score_trials
+from largemargin.evaluation._search import Nearest, nearest
 
 __all__ = [
     "AllPairs",
+    "Nearest",
+    "OpenSet",
+    "PackedPairs",
     "PairList",
     "Roc",
     "Verification",
     "compare_all_pairs",
     "eer",
+    "nearest",
+    "read_packed_pairs",
     "read_pairs",
     "recall_at_1",
+    "score_trials",
+    "search_open_set",
     "tar_at_far",
     "verify_pairs",
 ]

@@ -30,21 +30,37 @@ def as_flags(values: Values, name: str, length: int) -> NDArray[np.bool_]:
     return vector.astype(bool)
 
 
+def as_table(values: Values, name: str) -> Tensor | NDArray:
+    """Return ``values`` as an ``(N, D)`` tensor or array, without copying either."""
+    table = values if isinstance(values, Tensor) else np.asarray(values)
+    if table.ndim != 2 or 0 in table.shape:
+        raise ValueError(f"{name} must have shape (N, D), got {tuple(table.shape)}.")
+    return table
+
+
 def as_embeddings(values: Values, name: str) -> Tensor:
     """Return ``values`` as an ``(N, D)`` tensor without a gradient."""
-    if not isinstance(values, Tensor):
-        # Torch shares memory only with writable arrays whose strides are positive.
-        values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
-    if values.ndim != 2 or 0 in values.shape:
-        raise ValueError(f"{name} must have shape (N, D), got {tuple(values.shape)}.")
-    return values.detach()
+    table = as_table(values, name)
+    if isinstance(table, Tensor):
+        return table.detach()
+    # Torch shares memory only with writable arrays whose strides are positive.
+    return torch.from_numpy(np.require(table, requirements=["C", "W"]))
+
+
+def row_lengths(rows: Tensor, name: str, positions: NDArray | None = None) -> Tensor:
+    """Return ``(N, 1)`` divisors that give length 1. A zero row stays zero, so its cosines are 0.
+
+    ``positions`` numbers the rows in an error.
+    """
+    lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    if not lengths.max().isfinite():
+        row = int(lengths.isfinite().int().argmin())
+        row = row if positions is None else positions[row]
+        raise ValueError(f"{name}[{row}] is not finite. The model may have diverged.")
+    return lengths.where(lengths > 0, 1)
 
 
 def unit_rows(embeddings: Tensor, name: str) -> Tensor:
-    """Return float64 rows of length 1. A zero row stays zero, so its cosines are 0."""
+    """Return float64 rows of length 1."""
     rows = embeddings.to(torch.float64, copy=True)
-    lengths = rows.norm(dim=1, keepdim=True)
-    if not lengths.isfinite().all():
-        row = int(lengths.isfinite().int().argmin())
-        raise ValueError(f"{name}[{row}] is not finite. The model may have diverged.")
-    return rows.div_(lengths.where(lengths > 0, 1))
+    return rows.div_(row_lengths(rows, name))

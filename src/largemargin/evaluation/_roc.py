@@ -104,6 +104,26 @@ class Roc:
         """Return the lowest threshold whose false accept rate is at most ``far``."""
         return float(self.thresholds[self._last_within(far)])
 
+    def min_dcf(
+        self, p_target: float = 0.01, *, miss_cost: float = 1.0, false_accept_cost: float = 1.0
+    ) -> float:
+        """Return NIST's normalised detection cost at the threshold where it is least.
+
+        The cost is ``miss_cost p_target (1 - TAR) + false_accept_cost (1 - p_target) FAR``. It is
+        divided by that of accepting all pairs or none, whichever is less, so it is at most 1.
+
+        Args:
+            p_target: The prior probability that a pair shows one class.
+            miss_cost: The cost of rejecting such a pair.
+            false_accept_cost: The cost of accepting another.
+        """
+        if not 0 < p_target < 1:
+            raise ValueError(f"p_target must lie between 0 and 1, got {p_target}.")
+        if not (0 < miss_cost < math.inf and 0 < false_accept_cost < math.inf):
+            raise ValueError(f"Costs must be above 0, got {miss_cost} and {false_accept_cost}.")
+        miss, accept = miss_cost * p_target, false_accept_cost * (1 - p_target)
+        return float((miss * (1 - self.tar) + accept * self.far).min() / min(miss, accept))
+
     def _last_within(self, far: float) -> int:
         check_far(far)
         return int(self.far.searchsorted(far, side="right")) - 1
