@@ -1,0 +1,1 @@
+"""Accuracy of the default recipe with each margin: ``python -m benchmarks.quality``."""
