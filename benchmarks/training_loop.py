@@ -20,8 +20,8 @@ from largemargin.training import Settings, resolve_device, train
 ROWS, BATCH_SIZE, ROUNDS = 8192, 64, 5
 # The shape of a sample, the classes, and steps for a few seconds on a CPU.
 CASES = {
-    "small CNN, 28 x 28": ((1, 28, 28), 10, 200),
-    "MLP, 512 features": ((512,), 1000, 600),
+    "residual-small, 28 x 28": ((1, 28, 28), 10, 200),
+    "residual-mlp, 512 features": ((512,), 1000, 600),
 }
 
 
@@ -38,7 +38,7 @@ def bare_ms(inputs: torch.Tensor, labels: torch.Tensor, run: Path, steps: int) -
     device = resolve_device()
     model = load_run(run, "auto").train()
     optimizer = torch.optim.SGD(
-        model.parameters(), lr=0.01, momentum=0.9, nesterov=True, weight_decay=5e-4
+        model.parameters(), lr=0.01, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True
     )
     start = time.perf_counter()
     for rows in torch.randint(ROWS, (steps, BATCH_SIZE)):

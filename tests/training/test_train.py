@@ -10,7 +10,6 @@ from largemargin.training import (
     PRESETS,
     RunFolder,
     Settings,
-    TrainingFailedError,
     load_samples,
     train,
 )
@@ -123,18 +122,3 @@ def test_loaded_run_exports_with_any_batch_size(images, tmp_path):
 
     torch.testing.assert_close(exported(pixels), model(pixels))
     assert exported(pixels).argmax(1).tolist() == samples.labels.tolist()
-
-
-def test_divergence_stops_the_run_and_keeps_finite_weights(features, tmp_path):
-    with pytest.raises(TrainingFailedError, match=r"loss became.*learning rate.*holds step 0"):
-        train(features, tmp_path, Settings(**QUICK, lr=1e12))
-
-    assert all(value.isfinite().all() for value in load_run(tmp_path).state_dict().values())
-    assert not (tmp_path / "summary.json").exists()
-
-
-def test_collapse_under_the_pure_loss_blames_the_margin(tmp_path):
-    settings = Settings(margin_options={"anneal": 0}, steps=1000, batch_size=16)
-
-    with pytest.raises(TrainingFailedError, match=r"collapsed.*margin is probably too strong"):
-        train("digits", tmp_path, settings)

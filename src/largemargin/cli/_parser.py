@@ -123,12 +123,13 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add(
         "--backbone",
         metavar="NAME",
-        help="for images: small (default), paper-mnist, paper-cifar10 or a timm model; "
-        "for features: mlp (default) or linear",
+        help="for images: residual-small (default on a CPU), residual (on a GPU), small, "
+        "paper-mnist, paper-cifar10 or a timm model; for features: residual-mlp (default), mlp "
+        "or linear",
     )
     add("--pretrained", action="store_true", help="start from the timm model's published weights")
     add("--image-size", type=_size, metavar="N|HxW", help="default: by the data or the timm model")
-    add("--embedding-size", type=int, metavar="D", help="default: 128; 512 for timm models")
+    add("--embedding-size", type=int, metavar="D", help="default: by the backbone")
 
     add = parser.add_argument_group("optimisation (defaults depend on the data)").add_argument
     add("--epochs", type=int, metavar="N", help="passes over the training samples")
@@ -138,7 +139,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--lr", "--learning-rate", type=float, metavar="F", help="the peak learning rate")
     add("--lr-drops", type=_steps, metavar="N,N", help="fall tenfold at these steps, not by cosine")
     add("--weight-decay", type=float, metavar="F")
-    add("--augment", metavar="KIND", help="none, shift or affine (default); none of them mirrors")
+    add("--augment", metavar="KIND", help="none, shift, affine or warp (default); none mirrors")
     add("--mirror", action="store_true", help="also flip images; not for digits or letters")
 
     add = parser.add_argument_group("test data").add_argument

@@ -68,8 +68,8 @@ def timm_config(name: str) -> Any:
     # Registered names only: `hf-hub:` would let a run folder choose what is downloaded.
     if not timm.is_model(name):
         raise ValueError(
-            f"the backbone must be small, paper-mnist, paper-cifar10, mlp, linear "
-            f"or one of timm.list_models(), got {name!r}"
+            "the backbone must be residual-small, residual, small, paper-mnist, paper-cifar10, "
+            f"residual-mlp, mlp, linear or one of timm.list_models(), got {name!r}"
         )
     try:
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()

@@ -7,6 +7,8 @@ from torch.nn import functional as F
 # How far each entry of the 2 x 3 affine matrix may stray from the identity's. The diagonal
 # stays positive and larger than the rest, so that no image is mirrored.
 _AFFINE_RANGE = ((0.15, 0.2, 0.15), (0.2, 0.15, 0.15))
+# A warp also moves each point of a coarse grid, by this deviation in half sides.
+_KNOTS, _BEND = 4, 0.05
 
 
 def augment(images: Tensor, kind: str, mirror: bool) -> Tensor:
@@ -14,8 +16,9 @@ def augment(images: Tensor, kind: str, mirror: bool) -> Tensor:
 
     Args:
         images: Pixels of any dtype.
-        kind: ``none``; ``shift``, by whole pixels up to an eighth of each side; or ``affine``,
-            a slight rotation, shear, stretch and shift.
+        kind: ``none``; ``shift``, by whole pixels up to an eighth of each side; ``affine``,
+            a slight rotation, shear, stretch and shift; or ``warp``, which also bends grey
+            images smoothly. That suits strokes, and harms photographs.
         mirror: Whether to flip half of them left to right.
     """
     count, device = len(images), images.device
@@ -35,4 +38,8 @@ def augment(images: Tensor, kind: str, mirror: bool) -> Tensor:
     # A half-precision grid would be off by whole pixels in a large image.
     with torch.autocast(device.type, enabled=False):
         grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        if kind == "warp" and images.shape[1] == 1:
+            knots = _BEND * torch.randn(count, 2, _KNOTS, _KNOTS, device=device)
+            bends = F.interpolate(knots, images.shape[2:], mode="bilinear", align_corners=True)
+            grid += bends.permute(0, 2, 3, 1)
         return F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)

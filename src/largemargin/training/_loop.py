@@ -55,7 +55,7 @@ def fit(job: Job, folder: RunFolder, *, stop_after: int | None = None) -> dict[s
         The content of ``summary.json``.
 
     Raises:
-        TrainingFailedError: The loss is not finite, or the features have collapsed.
+        TrainingFailedError: Training diverged, collapsed or ended near chance.
         KeyboardInterrupt: Ctrl-C or SIGTERM arrived, and a checkpoint has been written.
     """
     if stop_after is not None and stop_after < 1:
@@ -84,9 +84,7 @@ class _Loop:
         on_first_process(self._rewind)
         if self.step == 0:
             self._save()
-        norms = read_metrics(self.metrics)["feature_norm"]
-        classes = max(2.0, job.model.head.num_classes * job.model.head.sample_rate)
-        self.health = Health(round(classes), job.precision, norms[0] if len(norms) else None)
+        self.health = Health(job, read_metrics(self.metrics))
 
     def train(self, last: int, interrupted: threading.Event) -> None:
         pending = []
@@ -126,6 +124,8 @@ class _Loop:
         job, path = self.job, self.folder.path
         if job.test_batches and not (self.score and self._tests()):
             self.score = self._test()
+        if self.step == job.steps and (problem := self.health.judge_result(self.score)):
+            raise TrainingFailedError(f"{problem} {self.checkpoint} holds step {self.saved_step}.")
         summary = {
             "finished": self.step == job.steps,
             "steps": self.step,

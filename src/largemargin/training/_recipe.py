@@ -8,48 +8,46 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from largemargin.data import ImageFormat, Samples, load_batches, ordered_rows, shuffled_rows
 from largemargin.head import MarginHead
 from largemargin.models import (
     Model,
+    ResidualNeck,
     Standardize,
     paper_cnn,
     perceptron,
+    residual_cnn,
     small_cnn,
     timm_config,
     timm_net,
 )
 from largemargin.training._augment import augment
+from largemargin.training._inference import evaluating
 from largemargin.training._job import Batch, Job
 from largemargin.training._margins import build_margin
 from largemargin.training._processes import rank, world_size
-from largemargin.training._settings import Settings
+from largemargin.training._settings import RESIDUAL_CNNS, Settings
 
 _PAPER_DEPTHS = {"paper-mnist": 3, "paper-cifar10": 4}
 _WARMUP_SHARE = 0.05
 _TESTS_A_RUN = 10
 _NEW_LAYER_LR_MULT = 10
 _VALUES_MEASURED = 2**23
+_FIRST_LOGIT = 5  # Of a feature that points at its class's mean.
+_UNWARPED_SHARE = 0.05
 
 
 def build_model(
     settings: Settings, inputs: ImageFormat | int, class_names: list[str], *, download: bool = False
 ) -> Model:
     """Return an untrained model for images of a format, or for this many features."""
-    name, size = settings.backbone, settings.embedding_size
-    assert name is not None
+    size = settings.embedding_size
     assert size is not None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        if isinstance(inputs, int):
-            backbone = perceptron(inputs, size, hidden=name == "mlp")
-        elif settings.uses_timm:
-            backbone = timm_net(name, inputs, size, pretrained=settings.pretrained and download)
-        elif name in _PAPER_DEPTHS:
-            backbone = paper_cnn(inputs, size, _PAPER_DEPTHS[name])
-        else:
-            backbone = small_cnn(inputs, size)
+        backbone = _build_backbone(settings, inputs, size, download)
         head = MarginHead(
             size,
             len(class_names),
@@ -67,7 +65,45 @@ def build_model(
     )
 
 
-def standardize_for(model: Model, settings: Settings, train: Samples) -> None:
+def _build_backbone(
+    settings: Settings, inputs: ImageFormat | int, size: int, download: bool
+) -> nn.Module:
+    name = str(settings.backbone)
+    if isinstance(inputs, int):
+        if name == "residual-mlp":
+            return ResidualNeck(inputs, size)
+        return perceptron(inputs, size, hidden=name == "mlp")
+    if settings.uses_timm:
+        return timm_net(name, inputs, size, pretrained=settings.pretrained and download)
+    if name in RESIDUAL_CNNS:
+        return residual_cnn(inputs, size, small=name == "residual-small")
+    if name in _PAPER_DEPTHS:
+        return paper_cnn(inputs, size, _PAPER_DEPTHS[name])
+    return small_cnn(inputs, size)
+
+
+def initialize_from(model: Model, settings: Settings, train: Samples) -> None:
+    """Set those parts of an untrained model that come from the training samples."""
+    _standardize(model, settings, train)
+    if isinstance(model.backbone, ResidualNeck):
+        _start_at_class_means(model, train)
+
+
+def _start_at_class_means(model: Model, train: Samples) -> None:
+    head, labels = model.head, torch.from_numpy(train.labels)
+    features = torch.from_numpy(train.inputs)
+    sums = features.new_zeros(head.num_classes, features.shape[1]).index_add_(0, labels, features)
+    with evaluating(model):
+        # The untrained neck is affine, so it maps a class's mean to the mean of its embeddings.
+        means = model.embed(sums / labels.bincount()[:, None])
+        directions = F.normalize(means).repeat_interleave(head.sub_centers, dim=0)
+        # A little of the random start tells sub-centres apart, and classes with the same mean.
+        directions = F.normalize(directions + 0.05 * F.normalize(head.weight))
+        length = 1 if head.margin.normalize_weight else _FIRST_LOGIT / math.sqrt(head.in_features)
+        head.weight.copy_(length * directions)
+
+
+def _standardize(model: Model, settings: Settings, train: Samples) -> None:
     """Set the model's input mean and deviation: the pretrained weights', or else the data's."""
     assert isinstance(model.preprocess, Standardize)
     if settings.pretrained:
@@ -99,10 +135,15 @@ def build_job(
     if batch_size < 2 * world_size():
         raise ValueError(f"batch_size must be at least 2 for each of {world_size()} processes")
 
+    objective = _Augmented(model, settings)
+
     def batches(first_step: int) -> Iterator[Batch]:
         rows = shuffled_rows(len(train), batch_size, settings.seed, first_step)
         own_rows = (batch[rank() :: world_size()] for batch in rows)
-        return load_batches(train, image_format, own_rows, workers)
+        loaded = load_batches(train, image_format, own_rows, workers)
+        for step, batch in enumerate(loaded, first_step):
+            objective.kind = _augmentation(settings, step)
+            yield batch
 
     def test_batches() -> Iterator[Batch]:
         assert test is not None
@@ -114,7 +155,7 @@ def build_job(
         steps,
         batches,
         partial(_learning_rate, settings),
-        objective=_Augmented(model, settings),
+        objective=objective,
         test_batches=test_batches if test else None,
         test_interval=max(math.ceil(steps / _TESTS_A_RUN), min(len(train) // batch_size, 1000)),
         seed=settings.seed,
@@ -130,6 +171,14 @@ class _Augmented(nn.Module):
 
     def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self.model(augment(inputs, self.kind, self.mirror), labels)
+
+
+def _augmentation(settings: Settings, step: int) -> str:
+    assert settings.steps is not None
+    # Resampling blurs. The last steps fit batch normalisation to images as sharp as a user's.
+    if settings.augment == "warp" and step >= (1 - _UNWARPED_SHARE) * settings.steps:
+        return "none"
+    return str(settings.augment)
 
 
 def _learning_rate(settings: Settings, step: int) -> float:
@@ -153,6 +202,9 @@ def _build_optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
         {"params": members, "lr_mult": lr_mult, "weight_decay": decay}
         for (lr_mult, decay), members in groups.items()
     ]
+    # If float16 overflows in the first step, fused SGD leaves its momentum uninitialised.
+    fused = model.head.weight.device.type in ("cpu", "cuda") and settings.precision != "float16"
     if settings.optimizer == "adamw":
-        return torch.optim.AdamW(parameters)
-    return torch.optim.SGD(parameters, momentum=0.9, nesterov=settings.optimizer == "nesterov")
+        return torch.optim.AdamW(parameters, fused=fused or None)
+    nesterov = settings.optimizer == "nesterov"
+    return torch.optim.SGD(parameters, momentum=0.9, nesterov=nesterov, fused=fused or None)

@@ -4,12 +4,15 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from largemargin.data import ImageFormat
 
-_FEATURE_BACKBONES = ("mlp", "linear")
-_OWN_BACKBONES = ("small", "paper-mnist", "paper-cifar10", *_FEATURE_BACKBONES)
+RESIDUAL_CNNS = ("residual-small", "residual")
+_FEATURE_BACKBONES = ("residual-mlp", "mlp", "linear")
+_OWN_BACKBONES = (*RESIDUAL_CNNS, "small", "paper-mnist", "paper-cifar10", *_FEATURE_BACKBONES)
 _CHOICES = {
-    "augment": ("none", "shift", "affine"),
+    "augment": ("none", "shift", "affine", "warp"),
     "optimizer": ("nesterov", "sgd", "adamw"),
     "precision": ("float32", "bfloat16", "float16"),
 }
@@ -32,8 +35,9 @@ class Settings:
         sub_centers: As in :class:`~largemargin.MarginHead`.
         label_smoothing: As in :class:`~largemargin.MarginHead`.
         sample_rate: As in :class:`~largemargin.MarginHead`.
-        backbone: ``small``, ``paper-mnist``, ``paper-cifar10``, ``mlp``, ``linear``, or the name
-            of a timm model.
+        backbone: For images, ``residual-small``, ``residual``, ``small``, ``paper-mnist``,
+            ``paper-cifar10`` or the name of a timm model. For feature vectors, ``residual-mlp``,
+            ``mlp`` or ``linear``.
         pretrained: Whether a timm model starts from its published weights.
         image_size: ``(height, width)`` that images are stretched to.
         embedding_size: The number of features that reach the head.
@@ -44,7 +48,7 @@ class Settings:
         lr: The peak learning rate.
         lr_drops: Steps after which the rate falls tenfold. Empty: warm up, then cosine decay.
         weight_decay: ``sgd`` and ``adamw`` spare biases and normalisation; ``nesterov`` does not.
-        augment: ``none``, ``shift`` or ``affine``. None of them mirrors.
+        augment: ``none``, ``shift``, ``affine`` or ``warp``. None of them mirrors.
         mirror: Whether to flip half of the images left to right.
         precision: ``float32``, or autocast to ``bfloat16`` or ``float16``.
         seed: Seeds the weights, the order of samples and the augmentation.
@@ -131,23 +135,36 @@ PRESETS = {
 }
 
 
-def resolve_inputs(settings: Settings, natural: ImageFormat | None) -> Settings:
+def resolve_inputs(
+    settings: Settings, natural: ImageFormat | None, device: torch.device
+) -> Settings:
     """Choose the backbone and what concerns its input. ``natural`` is None for features."""
-    settings = settings.with_defaults(backbone="small" if natural else "mlp")
+    cnn = "residual-small" if device.type == "cpu" else "residual"
+    settings = settings.with_defaults(backbone=cnn if natural else "residual-mlp")
     if (settings.backbone in _FEATURE_BACKBONES) != (natural is None):
-        held = "images" if natural else "feature vectors; use mlp or linear"
+        held = "images" if natural else "feature vectors; use residual-mlp, mlp or linear"
         raise ValueError(f"the backbone {settings.backbone} does not suit data that holds {held}")
     if natural is None:
         if settings.image_size or settings.mirror or settings.augment not in (None, "none"):
             raise ValueError("image_size, augment and mirror do not apply to feature vectors")
         return settings.with_defaults(augment="none")
-    settings = settings.with_defaults(augment="affine")
     if settings.uses_timm:
-        return settings
+        return settings.with_defaults(augment="affine")
     longest = max(natural.height, natural.width)
     factor = min(max(longest, 16), 64) / longest
     height, width = (max(4, round(side * factor)) for side in (natural.height, natural.width))
-    return settings.with_defaults(image_size=(height, width))
+    return settings.with_defaults(image_size=(height, width), augment="warp")
+
+
+def resolve_embedding(settings: Settings, inputs: ImageFormat | int) -> Settings:
+    """Choose the embedding's size, for images of a format or for this many features."""
+    if settings.backbone == "residual-mlp" and isinstance(inputs, int) and 128 <= inputs <= 4096:
+        size = inputs  # The neck can then start as the identity.
+    elif settings.backbone in (*RESIDUAL_CNNS, "residual-mlp"):
+        size = 256
+    else:
+        size = 512 if settings.uses_timm else 128
+    return settings.with_defaults(embedding_size=size)
 
 
 def resolve_schedule(settings: Settings, samples: int) -> Settings:
@@ -165,13 +182,12 @@ def resolve_schedule(settings: Settings, samples: int) -> Settings:
         steps = max(10 * batches, 100)
     elif steps is None:
         # Longer runs on little data fit its classes better, but embed unseen ones worse.
-        steps = max(8 * batches, min(20 * batches, 2000), 500)
+        steps = max(12 * batches, min(25 * batches, 3000), 500)
     settings = replace(settings, batch_size=batch_size, steps=steps).with_defaults(
-        embedding_size=512 if settings.uses_timm else 128,
-        optimizer="adamw" if settings.uses_timm else "nesterov",
+        optimizer="adamw" if settings.uses_timm else "nesterov"
     )
     if settings.optimizer == "adamw":
         return settings.with_defaults(lr=3e-4 if settings.pretrained else 1e-3, weight_decay=0.05)
     # Decay acts through lr * weight_decay * steps, so a short run needs more of it.
-    decay = round(min(max(5 / steps, 5e-4), 5e-3), 5)
+    decay = round(min(max(8 / steps, 5e-4), 5e-3), 5)
     return settings.with_defaults(lr=0.01 if settings.pretrained else 0.1, weight_decay=decay)

@@ -19,9 +19,14 @@ from largemargin.training._processes import (
     resolve_device,
     world_size,
 )
-from largemargin.training._recipe import build_job, build_model, standardize_for
+from largemargin.training._recipe import build_job, build_model, initialize_from
 from largemargin.training._run_folder import CHECKPOINT, RunFolder
-from largemargin.training._settings import Settings, resolve_inputs, resolve_schedule
+from largemargin.training._settings import (
+    Settings,
+    resolve_embedding,
+    resolve_inputs,
+    resolve_schedule,
+)
 from largemargin.training._shards import shard_head
 
 KIND = "standard"
@@ -64,6 +69,7 @@ def train(
         on_first_process(lambda: RunFolder.check_free(out, overwrite=overwrite))
         splits = _load(data, test_data, settings)
         settings, inputs = _resolve(replace(settings, margin_options=options), splits.train, place)
+        settings = resolve_embedding(settings, inputs)
         model = build_model(settings, inputs, splits.train.class_names, download=True)
         job = _prepare(model, settings, splits, place, workers)
         # Only now, so that a mistake in the data or the settings costs no earlier run.
@@ -132,7 +138,7 @@ def _resolve(
 ) -> tuple[Settings, ImageFormat | int]:
     """Fill in every open setting, and return the format or width of the model's inputs too."""
     natural = samples.natural_format()
-    settings = resolve_schedule(resolve_inputs(settings, natural), len(samples))
+    settings = resolve_schedule(resolve_inputs(settings, natural, device), len(samples))
     if natural is None:
         return settings.with_defaults(precision="float32"), samples.inputs.shape[1]
     if settings.uses_timm:
@@ -148,7 +154,7 @@ def _prepare(
 ) -> Job:
     train = splits.train.prepared(model.image_format)
     test = splits.test.prepared(model.image_format) if splits.test else None
-    standardize_for(model, settings, train)
+    initialize_from(model, settings, train)
     if test:  # Test data of another kind or width should fail now, not after training.
         model.preprocess(test.read([0], model.image_format))
     shape = model.image_format.shape if model.image_format else train.inputs.shape[1:]
