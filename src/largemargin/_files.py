@@ -1,17 +1,17 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import glob
 import json
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-
-def partial_name(path: Path) -> Path:
-    """Return where ``path`` is written before it is complete."""
-    return path.with_name(f".partial-{path.name}")
+PARTIAL = ".partial-"
 
 
 @contextmanager
@@ -20,8 +20,9 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give a file's name")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_name(path)
-    try:
+    # A folder, so that a writer's own temporary files go with it.
+    with TemporaryDirectory(prefix=f"{PARTIAL}{path.name[:32]}-", dir=path.parent) as folder:
+        partial = Path(folder, path.name)
         partial.touch()
         mode = stat.S_IMODE(partial.stat().st_mode)
         yield partial
@@ -29,8 +30,22 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def sweep(path: Path) -> None:
+    """Delete what a process left that was killed while it was `replacing` ``path``."""
+    for leftover in path.parent.glob(f"{PARTIAL}{glob.escape(path.name[:32])}*"):
+        if leftover.is_dir():
+            shutil.rmtree(leftover, ignore_errors=True)
+        else:
+            leftover.unlink(missing_ok=True)
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise FileExistsError(
+            f"{path} exists. Replace it with --overwrite, or choose another name."
+        )
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -231,7 +231,12 @@ def write_folder(root, classes):
     for name in classes:
         (root / name).mkdir(parents=True)
         for i in range(5):
-            Image.new("RGB", (30 + i, 40), (10, 20, 30)).save(root / name / f"{i}.png")
+            image = Image.new("RGB", (30 + i, 32), (10, 20, 30))
+            # Images that are alike would count as one sample. The two stripes keep the mean.
+            height = 1 + (i + 5 * classes.index(name)) % 16
+            for row, colour in ((0, (10, 20, 58)), (16, (10, 20, 2))):
+                image.paste(colour, (0, row, 30 + i, row + height))
+            image.save(root / name / f"{i}.png")
     return root
 
 

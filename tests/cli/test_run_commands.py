@@ -52,7 +52,7 @@ def test_pairs_file_runs_the_fold_protocol(succeed, run, images, tmp_path):
     folds = (f"left\t{i}\t{i + 1}\nleft\t{i}\tright\t{i}\n" for i in range(1, 10))
     (tmp_path / "pairs.txt").write_text("9\t1\n" + "".join(folds))
 
-    text = succeed("evaluate", run, images, "--pairs", tmp_path / "pairs.txt")
+    text = succeed("evaluate", run, images, "--pairs", tmp_path / "pairs.txt", "--split=all")
 
     assert "100.00% +- 0.00% on 18 pairs in 9 folds" in text
 
@@ -135,7 +135,7 @@ def test_mistakes_name_their_cause(fail, run, images, tmp_path):
     [
         ("weights.safetensors", lambda old: old[:-9], "is damaged"),
         ("run.json", lambda old: old[:-9], "is damaged"),
-        ("run.json", lambda old: old.replace(b'version": 1', b'version": 2'), "Upgrade"),
+        ("run.json", lambda old: old.replace(b'version": 2', b'version": 3'), "Upgrade"),
         ("run.json", lambda old: old.replace(b'size": 8', b'size": 9'), "does not fit"),
     ],
 )

@@ -16,7 +16,7 @@ def contents(folder):
 def test_run_folder_is_complete(run):
     assert set(contents(run)) == {
         *("run.json", "metrics.csv", "summary.json", "features.png"),
-        *("checkpoint.safetensors", "weights.safetensors"),
+        *("checkpoint.safetensors", "weights.safetensors", "samples.safetensors"),
     }
     assert json.loads((run / "summary.json").read_text())["test_error"] == 0
     assert len({file.stat().st_mode for file in run.iterdir()}) == 1

@@ -54,7 +54,8 @@ def test_a_broken_list_is_refused_with_its_cause(tmp_path, text, message):
 
 def test_another_encoding_is_named(tmp_path):
     with pytest.raises(ValueError, match="Save it as UTF-8"):
-        read(tmp_path, CLEAN, "utf-16")
+        read(tmp_path, CLEAN, "cp1252")
+    assert read(tmp_path, CLEAN, "utf-16").first[0] == ("Zoë", 1)
 
 
 def test_images_are_found_by_class_and_number(tmp_path):

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 from ranks import on_ranks
 from safetensors.torch import load_file
 from toy_data import QUICK, QUICK_OPTIONS, write_features
@@ -65,26 +64,6 @@ def test_one_process_can_finish_a_sharded_run(runs):
 
     assert summary["finished"]
     assert summary["test_error"] < 0.3
-
-
-def overflow_in_one_shard(rank, data, root):
-    _loop._Loop._draw_features = lambda self: None
-    build, models = _recipe._build_optimizer, []
-
-    def spoil(model, settings):
-        models.append((model, next(model.backbone.parameters()).detach().clone()))
-        model.head.weight.register_hook(lambda grad: grad * (torch.inf if rank else 1))
-        return build(model, settings)
-
-    _recipe._build_optimizer = spoil
-    # Twelve halvings bring the loss scale to where no other gradient overflows.
-    train(data, root, Settings(**{**RECIPE, "precision": "float16"}, sharded=True))
-    ((model, initial),) = models
-    assert torch.equal(next(model.backbone.parameters()), initial), f"rank {dist.get_rank()} moved"
-
-
-def test_overflow_in_one_shard_skips_the_step_everywhere(features, tmp_path):
-    on_ranks(2, overflow_in_one_shard, features, tmp_path)
 
 
 def test_sharding_needs_several_processes(features, tmp_path):

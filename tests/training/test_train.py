@@ -70,7 +70,7 @@ def test_seed_alone_decides_the_result(images, tmp_path):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_streaming_from_disk_equals_training_from_memory(images, tmp_path, monkeypatch, workers):
     train(images, tmp_path / "memory", Settings(**QUICK))
-    monkeypatch.setattr("largemargin.data._samples._CACHE_BYTES", 0)
+    monkeypatch.setattr("largemargin.data._decoding._CACHE_BYTES", 0)
 
     train(images, tmp_path / "disk", Settings(**QUICK), workers=workers)
 

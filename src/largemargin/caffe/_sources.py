@@ -11,10 +11,9 @@ from torch import Tensor
 
 from largemargin.caffe._files import naming, read_mean, read_text
 from largemargin.caffe._layers.site import options_of
-from largemargin.caffe._lmdb import read_lmdb
 from largemargin.caffe._paths import SearchPath
 from largemargin.caffe._protobuf import Message, choice
-from largemargin.data import ImageFormat, Samples, load_batches, some_of, typical_format
+from largemargin.data import ImageFormat, Samples, load_batches, read_lmdb, some_of, typical_format
 
 _ENTRY = re.compile(r"(.+?)[\s,;]+([-+]?\d+)")
 _IMAGES_IN_A_MEAN = 10_000

@@ -27,8 +27,8 @@ from largemargin.caffe._plan import Plan
 from largemargin.caffe._protobuf import Message, choice
 from largemargin.caffe._sgd import CaffeSGD, learning_rate
 from largemargin.caffe._sources import sampled_rows, wrapping_rows
-from largemargin.data import load_batches, load_splits, some_of
-from largemargin.training import CHECKPOINT, Job, RunFolder, fit, resolve_device
+from largemargin.data import load_batches, load_splits, reload_splits, some_of
+from largemargin.training import CHECKPOINT, Job, RunFolder, check_repeated, fit, resolve_device
 
 # What these settings ask for, every run does in its own way.
 _REPLACED = (
@@ -94,8 +94,7 @@ def train_solver(
         "precision": precision,
         "fingerprint": feeds.train.samples.fingerprint(),
     }
-    # Only now, so that a mistake in the files costs no earlier run.
-    folder = RunFolder.create(
+    folder = RunFolder.plan(
         Path(out),
         kind="caffe",
         settings=settings,
@@ -134,19 +133,16 @@ def resume_solver(
         "seed": plan.solver.random_seed,
         "precision": settings["precision"],
     }
-    for name, value in repeated.items():
-        if (_absolute(value) if name == "weights" else value) != started.get(name):
-            raise ValueError(
-                f"{folder.path} was started with {name} {started.get(name)}, not {value}. "
-                "A resumed run keeps its settings."
-            )
+    if "weights" in repeated:
+        repeated["weights"] = _absolute(repeated["weights"])
+    check_repeated(folder, repeated, started)
     if folder.data:
-        data = data or folder.data["path"]
+        splits = reload_splits(folder.data, None if data is None else str(data))
+        feeds = Feeds.substitute(plan, splits, started["image_size"])
     elif data is not None:
         raise ValueError(f"{folder.path} was started on its nets' own sources, without --data.")
-    feeds = _open_feeds(plan, data, started["image_size"])
-    if feeds.train.samples.fingerprint() != settings["fingerprint"]:
-        source = data or options_of(plan.train_source).source
+    elif (feeds := Feeds.own(plan)).train.samples.fingerprint() != settings["fingerprint"]:
+        source = options_of(plan.train_source).source
         raise ValueError(f"{source} is not the data that {folder.path} was started on")
     saved = {} if (folder.path / CHECKPOINT).exists() else _first_weights(plan, settings["weights"])
     job = _job(plan, feeds, saved, device, settings["precision"])

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from largemargin._signals import handling_stops
 from largemargin.cli._parser import build_parser
 
 __all__ = ["main"]
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     options = vars(build_parser().parse_args(argv))
     try:
-        with _messages_on_stderr():
+        with _messages_on_stderr(), handling_stops(_interrupt):
             # Imported after parsing, so that --help does not wait for torch.
             from largemargin.cli._commands import COMMANDS
 
@@ -41,6 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"largemargin: error: {message}", file=sys.stderr)
         return _FAILED
     return 0
+
+
+def _interrupt(_signal: int) -> None:
+    """Unwind as after Ctrl-C, so that no temporary file or lock stays behind."""
+    raise KeyboardInterrupt
 
 
 @contextmanager

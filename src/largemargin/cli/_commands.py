@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from largemargin import training
-from largemargin._extras import needs_extra
+from largemargin._files import refuse_existing
 from largemargin.cli._output import check_output, format_report, write_csv, write_npz
 from largemargin.cli._train import train
 from largemargin.data import Samples
@@ -30,9 +30,19 @@ def evaluate(
     as_json: bool = False,
     **source: str,
 ) -> None:
-    # A pairs file names its images wherever they lie.
-    model, samples, split = _open(split=split or ("all" if pairs else "auto"), **source)
-    report = {"split": split, **training.evaluate(model, samples, fars=far, pairs=pairs)}
+    if pairs and split in (None, "auto"):  # A pairs file names its images wherever they lie.
+        model, samples, split = _open(split="all", **source)
+        record = RunFolder.open(source["run"]).data
+    else:
+        asked, record = split or "auto", None
+        model, samples, split = _open(split=asked, **source)
+        if asked == "auto" and split == "train":
+            raise ValueError(
+                f"the run was trained on every sample of {source['data']} that could be scored. "
+                "Give other data, or score them anyway with --split train."
+            )
+    scores = training.evaluate(model, samples, fars=far, pairs=pairs, trained_on=record)
+    report = {"split": split, **scores}
     print(json.dumps(report, indent=2) if as_json else format_report(report))
 
 
@@ -73,36 +83,57 @@ def plot(
     anneal: str | None = None,
     steps: int | None = None,
     out: str | None = None,
+    overwrite: bool = False,
     **source: str,
 ) -> None:
     if anneal is not None and run is None:
-        length = {} if steps is None else {"steps": steps}
-        _save(training.plot_schedule(training.parse_anneal(anneal), **length), out or "lambda.png")
+        file, length = Path(out or "lambda.png"), {} if steps is None else {"steps": steps}
+        refuse_existing(file, overwrite)
+        _save(training.plot_schedule(training.parse_anneal(anneal), **length), file)
     elif run is not None and anneal is None and steps is None:
-        _plot_run(run, Path(out or run), source)
+        record = RunFolder.open(run).data or {}
+        own = record.get("test_path") or record.get("path")
+        files = _picture_files(Path(run), Path(out or run), own, source, overwrite)
+        if "data" not in source and own is not None and (own == "digits" or Path(own).exists()):
+            source["data"] = own
+        _plot_run(run, files, source)
     else:
         raise ValueError("give either RUN, or --anneal and --steps")
 
 
-def _plot_run(run: str, folder: Path, source: dict[str, str]) -> None:
-    _save(training.plot_curves(run), folder / PICTURES["curves"])
+def _picture_files(
+    run: Path, folder: Path, own_data: str | None, source: dict[str, str], overwrite: bool
+) -> dict[str, Path]:
+    """Return where each picture goes. Only a run's pictures of its own test part are redrawn."""
+    files = {name: folder / file for name, file in PICTURES.items()}
+    guarded = list(files)
+    if folder.resolve() == run.resolve():
+        data, split = source.get("data", own_data), source.get("split", "auto")
+        other = data is not None and own_data not in (data, str(Path(data).resolve()))
+        marks = [Path(str(data)).resolve().stem] * other + [split] * (split not in ("auto", "test"))
+        guarded = [name for name in files if marks and name != "curves"]
+        files |= {name: files[name].with_stem("-".join([name, *marks])) for name in guarded}
+    for name in guarded:
+        refuse_existing(files[name], overwrite)
+    return files
+
+
+def _plot_run(run: str, files: dict[str, Path], source: dict[str, str]) -> None:
+    curves = training.plot_curves(run)
     if "data" not in source:
-        record = RunFolder.open(run).data or {}
-        own = record.get("test_path") or record.get("path")
-        if own is None or not (own == "digits" or Path(own).exists()):
-            _log.warning("Give DATA to draw the features, their angles and the ROC too.")
-            return
-        source["data"] = own
+        _save(curves, files["curves"])
+        _log.warning("Give DATA to draw the features, their angles and the ROC too.")
+        return
     model, samples, _ = _open(run, **source)
     samples = labelled(samples)
     if len(samples) > MOST_PAIRED:
         raise ValueError(f"plot compares at most {MOST_PAIRED:,} samples, got {len(samples):,}")
     embeddings, labels = training.embed(model, samples), torch.from_numpy(samples.labels)
-    figure = training.plot_features(embeddings, labels, samples.class_names)
-    _save(figure, folder / PICTURES["features"])
+    _save(curves, files["curves"])
+    _save(training.plot_features(embeddings, labels, samples.class_names), files["features"])
     roc = compare_all_pairs(embeddings, labels).roc
-    _save(training.plot_angles(roc), folder / PICTURES["angles"])
-    _save(training.plot_roc(roc), folder / PICTURES["roc"])
+    _save(training.plot_angles(roc), files["angles"])
+    _save(training.plot_roc(roc), files["roc"])
 
 
 def _save(figure: Any, path: str | Path) -> None:
@@ -115,10 +146,6 @@ def _open(
 ) -> tuple[Model, Samples, str]:
     """Return a run's model, the samples to give it, and which split they are."""
     model = load_run(run, device)
-    if (Path(data) / "data.mdb").is_file():
-        with needs_extra("caffe", "an LMDB folder"):
-            from largemargin import caffe
-        return model, caffe.read_lmdb(data), "all"
     return model, *training.load_samples(data, split, trained_on=RunFolder.open(run).data)
 
 

@@ -9,7 +9,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from largemargin._files import replacing
+from largemargin._files import refuse_existing, replacing
+from largemargin._progress import progress
 from largemargin.data import Samples
 from largemargin.training import MOST_PAIRED
 
@@ -25,8 +26,7 @@ def check_output(out: str, overwrite: bool) -> Path:
     file = Path(out)
     if file.suffix.lower() not in (".csv", ".npz"):
         raise ValueError(f"--out must end in .csv or .npz, got {out}")
-    if file.exists() and not overwrite:
-        raise FileExistsError(f"{out} exists. Replace it with --overwrite, or choose another name.")
+    refuse_existing(file, overwrite)
     return file
 
 
@@ -57,9 +57,12 @@ def write_csv(file: Path | None, samples: Samples, columns: dict[str, np.ndarray
 def _write_table(stream: TextIO, table: dict[str, np.ndarray]) -> None:
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(table)
-    for start in range(0, max(map(len, table.values())), _ROWS_A_WRITE):
-        block = (_cells(column[start : start + _ROWS_A_WRITE]) for column in table.values())
-        writer.writerows(zip(*block, strict=True))
+    count = max(map(len, table.values()))
+    with progress("Writing", count, "row") as bar:
+        for start in range(0, count, _ROWS_A_WRITE):
+            block = [_cells(column[start : start + _ROWS_A_WRITE]) for column in table.values()]
+            writer.writerows(zip(*block, strict=True))
+            bar.update(0 if stream.isatty() else len(block[0]))
 
 
 def _cells(values: np.ndarray) -> list[str]:

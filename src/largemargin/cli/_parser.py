@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 _DATA = (
     "'digits'; a folder with a subfolder for each class, or of IDX files or CIFAR batches; "
-    "a list or CSV of paths and labels; or an .npz of features and labels"
+    "an LMDB; a list or CSV of paths and labels; or an .npz of features and labels"
 )
 _ANNEAL = "a constant lambda, self-paced[:MINIMUM] or inverse:BASE,GAMMA,POWER[,MINIMUM[,START]]"
 
@@ -50,7 +50,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = _takes_run(command("evaluate", "score a run on classes, seen or not"), "auto")
     add("--far", type=_rates, metavar="F,F", help="false accept rates (default: 0.01,0.001,0.0001)")
-    add("--pairs", metavar="FILE", help="also run the protocol of an LFW-style pairs file")
+    add(
+        "--pairs",
+        metavar="FILE",
+        help="also score listed pairs: LFW's format, or two paths and 1 or 0",
+    )
     add("--json", dest="as_json", action="store_true", help="print JSON, with rates as fractions")
 
     add = _takes_run(command("predict", "write each sample's likeliest classes as CSV"), "all")
@@ -67,6 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--anneal", metavar="SCHEDULE", help=f"draw this instead of a run: {_ANNEAL}")
     add("--steps", type=int, metavar="N", help="the schedule's length (default: 10000)")
     add("--out", help="the folder for a run's pictures (default: RUN), or the schedule's file")
+    add("--overwrite", action="store_true", help="replace pictures that are not the run's own")
     return parser
 
 
@@ -78,7 +83,7 @@ def _takes_run(parser: argparse.ArgumentParser, split: str, optional: bool = Fal
     add(
         "--split",
         choices=("auto", "train", "test", "all"),
-        help=f"auto is DATA's test part, or what the run held out of it (default: {split})",
+        help=f"auto is DATA's test part, less what the run trained on (default: {split})",
     )
     add("--device", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
     return add

@@ -13,6 +13,7 @@ from largemargin.training import (
     PRESETS,
     RunFolder,
     Settings,
+    check_repeated,
     complete_options,
     saved_settings,
 )
@@ -92,12 +93,7 @@ def _check_unchanged(given: _Options, folder: RunFolder) -> None:
     margin = saved["margin_options"] | given["margin_options"]
     if given.get("margin", saved["margin"]) == saved["margin"]:
         given["margin_options"] = complete_options(saved["margin"], margin)
-    for name, value in given.items():
-        if value != saved[name]:
-            raise ValueError(
-                f"{folder.path} was started with {name} {saved[name]}, not {value}. "
-                "A resumed run keeps its settings."
-            )
+    check_repeated(folder, given, saved)
 
 
 def _describe(summary: dict[str, Any], out: str) -> str:

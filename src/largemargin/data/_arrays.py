@@ -1,54 +1,55 @@
-"""Read data sets that are stored as arrays: IDX, CIFAR, ``.npz`` and scikit-learn's digits."""
+"""Read data sets that are stored as arrays: IDX, CIFAR and scikit-learn's digits."""
 
 import gzip
 import math
 import re
 import struct
-import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-from largemargin.data._samples import Samples, some_of
+from largemargin.data._contents import Contents
+from largemargin.data._parts import TEST, TRAIN, WHOLE, part_of
+from largemargin.data._samples import Samples
+from largemargin.data._text import some_of
 
-_IDX_NAME = re.compile(r"(.*?)(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?")
+_IDX_NAME = re.compile(r"(.*?)([a-z]+|t10k)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?")
 _CIFAR_SHAPE = (3, 32, 32)
-_INPUT_KEYS = ("features", "embeddings", "images", "x")
-_LABEL_KEYS = ("labels", "y")
 
 
-def read_digits() -> tuple[Samples, None]:
+def read_digits() -> Contents:
     """Return the 1,797 8 x 8 digits that ship with scikit-learn."""
     from sklearn.datasets import load_digits  # Slow to import, and only needed here.
 
     digits = load_digits()
     pixels = (digits.images[:, None] * (255 / 16)).round().astype(np.uint8)
-    return Samples.from_arrays(pixels, digits.target), None
+    return Contents({WHOLE: Samples.from_arrays(pixels, digits.target)})
 
 
-def read_idx(folder: Path) -> tuple[Samples, Samples | None] | None:
+def read_idx(folder: Path) -> Contents | None:
     """Return the parts of an MNIST-style folder, or None if it has no IDX files."""
     files, prefixes = {}, set()
-    for file in sorted(folder.iterdir()):
+    for file in sorted(folder.glob("*[uU][bB][yY][tT][eE]*")):
         match = _IDX_NAME.fullmatch(file.name.lower())
-        if match and file.is_file() and not file.name.startswith("."):
+        part = match and (TEST if match[2] == "t10k" else part_of(match[2]))
+        if match and part and file.is_file() and not file.name.startswith("."):
             prefixes.add(match[1])
-            files["train" if match[2] == "train" else "test", match[3]] = file
+            files[part, match[3]] = file
     if len(prefixes) > 1:
         raise ValueError(
             f"{folder} holds several IDX data sets ({some_of(sorted(prefixes))}). "
             "Give each a folder of its own."
         )
-    parts = []
+    parts = {}
     for part in sorted({part for part, _ in files}, reverse=True):
         for content in ("images", "labels"):
             if (part, content) not in files:
                 raise ValueError(f"{folder} lacks the IDX file of its {part} {content}")
         images = _read_idx_file(files[part, "images"], dimensions=3)
         labels = _read_idx_file(files[part, "labels"], dimensions=1)
-        parts.append(Samples.from_arrays(images[:, None], labels))
-    return _first_two(parts) if parts else None
+        parts[part] = Samples.from_arrays(images[:, None], labels)
+    return Contents(parts) if parts else None
 
 
 def _read_idx_file(file: Path, dimensions: int) -> np.ndarray:
@@ -67,7 +68,7 @@ def _read_idx_file(file: Path, dimensions: int) -> np.ndarray:
     return values.reshape(shape)
 
 
-def read_cifar(folder: Path) -> tuple[Samples, Samples | None] | None:
+def read_cifar(folder: Path) -> Contents | None:
     """Return the parts of CIFAR-10 or CIFAR-100 (fine labels), or None for another folder."""
     if (folder / "data_batch_1").is_file() or all(
         (folder / n).is_file() for n in ("train", "meta")
@@ -81,9 +82,13 @@ def read_cifar(folder: Path) -> tuple[Samples, Samples | None] | None:
         ("train.bin", "test.bin", "fine_label_names.txt", 2),
     )
     for train, test, names_file, label_bytes in layouts:
-        groups = [files for pattern in (train, test) if (files := sorted(folder.glob(pattern)))]
-        if groups:
-            return _first_two([_read_batches(g, label_bytes, folder / names_file) for g in groups])
+        parts = {
+            part: _read_batches(files, label_bytes, folder / names_file)
+            for part, pattern in ((TRAIN, train), (TEST, test))
+            if (files := sorted(folder.glob(pattern)))
+        }
+        if parts:
+            return Contents(parts)
     return None
 
 
@@ -100,67 +105,3 @@ def _read_batches(files: list[Path], label_bytes: int, names_file: Path) -> Samp
             raise ValueError(f"{names_file} has no name for label {labels.max()}")
         labels = names[labels]
     return Samples.from_arrays(records[:, label_bytes:].reshape(-1, *_CIFAR_SHAPE), labels)
-
-
-def read_npz(file: Path) -> tuple[Samples, Samples | None]:
-    """Return the ``features`` and ``labels`` of an archive, or its train and test arrays."""
-    if not zipfile.is_zipfile(file):
-        raise ValueError(f"{file} is damaged or not an .npz archive")
-    try:
-        with np.load(file, allow_pickle=False) as archive:
-            keys = {key.lower(): key for key in archive}
-
-            def find(names: tuple[str, ...], part: str) -> np.ndarray | None:
-                spellings = (s.strip("_") for n in names for s in (f"{part}_{n}", f"{n}_{part}"))
-                return next((archive[keys[s]] for s in spellings if s in keys), None)
-
-            parts = []
-            for choices in (("train", ""), ("test", "val")):
-                for part in choices:
-                    if (inputs := find(_INPUT_KEYS, part)) is not None:
-                        labels = _as_labels(find(_LABEL_KEYS, part))
-                        parts.append(Samples.from_arrays(_as_inputs(inputs), labels))
-                        break
-        if not parts:
-            raise ValueError(f"expected arrays named features and labels, got {list(keys)}")
-    except (ValueError, zipfile.BadZipFile, zlib.error) as error:
-        hint = " (save labels with astype(str))" if "allow_pickle" in str(error) else ""
-        raise ValueError(f"{file}: {error}{hint}") from error
-    return _first_two(parts)
-
-
-def _as_inputs(array: np.ndarray) -> np.ndarray:
-    if array.ndim == 2 and array.dtype.kind in "fiub" and array.shape[1]:
-        features = array.astype(np.float32, copy=False)
-        finite = np.isfinite(features).all(axis=1)
-        if not finite.all():
-            raise ValueError(f"row {finite.argmin()} of the features is not finite")
-        return features
-    if array.dtype == np.uint8 and array.ndim == 3:
-        return array[:, None]
-    if array.dtype == np.uint8 and array.ndim == 4:
-        if array.shape[1] in (1, 3):
-            return array
-        if array.shape[3] in (1, 3):
-            return array.transpose(0, 3, 1, 2)
-    raise ValueError(
-        f"expected features (N, D) or uint8 grey or RGB images, got {array.dtype} {array.shape}"
-    )
-
-
-def _as_labels(array: np.ndarray | None) -> np.ndarray | None:
-    if array is None:
-        return None
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    if array.ndim != 1:
-        raise ValueError(f"labels must have shape (N,), got {array.shape}")
-    if array.dtype.kind == "f":
-        if not (np.isfinite(array) & (array == array.round())).all():
-            raise ValueError("labels must be whole numbers or names, not fractions or NaN")
-        return array.astype(np.int64)
-    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
-
-
-def _first_two(parts: list[Samples]) -> tuple[Samples, Samples | None]:
-    return parts[0], parts[1] if len(parts) > 1 else None

@@ -1,18 +1,23 @@
 """Batches in an order that depends only on the seed and the step, so that a run can resume."""
 
+import atexit
+import multiprocessing.util  # noqa: F401  Its exit handler must be registered before ours.
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from largemargin._signals import STOP_SIGNALS
 from largemargin.data._images import ImageFormat
 from largemargin.data._samples import Samples
 
 _VALUES_A_BATCH = 2**21
 _ROWS_A_BATCH = 256
+_RUNNING: WeakSet[Generator] = WeakSet()
 
 
 def shuffled_rows(count: int, batch_size: int, seed: int, first_step: int) -> Iterator[np.ndarray]:
@@ -43,22 +48,42 @@ def load_batches(
     ``workers`` processes decode the files; by default none for samples that are in memory.
     """
     if workers is None:
-        workers = min(torch.get_num_threads() - 1, 8) if samples.on_disk else 0
+        workers = min(torch.get_num_threads() - 1, 8) if samples.streams(image_format) else 0
     reader = _BatchReader(samples, image_format)
-    batches: Iterable[tuple[Tensor, Tensor] | str] = map(reader.__getitem__, rows)
-    if workers:
-        batches = DataLoader(
-            reader,
-            batch_size=None,
-            sampler=rows,
-            num_workers=workers,
-            worker_init_fn=_leave_interrupts_to_parent,
-            generator=torch.Generator(),  # Or the loader would draw from the run's random stream.
-        )
-    for batch in batches:
-        if isinstance(batch, str):
-            raise ValueError(batch)
-        yield batch[0], batch[1]
+    if not workers:
+        return (_unpacked(reader[batch]) for batch in rows)
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        sampler=rows,
+        num_workers=workers,
+        worker_init_fn=_leave_signals_to_parent,
+        generator=torch.Generator(),  # Or the loader would draw from the run's random stream.
+    )
+    batches = _from_workers(loader)
+    _RUNNING.add(batches)
+    return batches
+
+
+def _from_workers(loader: DataLoader) -> Generator[tuple[Tensor, Tensor], None, None]:
+    # Workers inherit the mask, which shields them until they can ignore the signals themselves.
+    mask = getattr(signal, "pthread_sigmask", None)
+    previous = mask and mask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        batches = iter(loader)
+    finally:
+        if mask:
+            mask(signal.SIG_SETMASK, previous)
+    try:
+        yield from map(_unpacked, batches)
+    finally:
+        del batches  # This ends the workers, even while a traceback holds on to the frame.
+
+
+def _unpacked(batch: tuple[Tensor, Tensor] | str) -> tuple[Tensor, Tensor]:
+    if isinstance(batch, str):
+        raise ValueError(batch)
+    return batch[0], batch[1]
 
 
 class _BatchReader(Dataset[tuple[Tensor, Tensor] | str]):
@@ -73,5 +98,14 @@ class _BatchReader(Dataset[tuple[Tensor, Tensor] | str]):
         return inputs, torch.from_numpy(self.samples.labels[rows])
 
 
-def _leave_interrupts_to_parent(_worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _leave_signals_to_parent(_worker: int) -> None:
+    """A scheduler signals every process, and the parent needs its workers to finish a step."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@atexit.register
+def _end_workers() -> None:
+    # Or multiprocessing would send them the SIGTERM that they ignore, and wait for ever.
+    for batches in list(_RUNNING):
+        batches.close()

@@ -1,80 +1,106 @@
-"""Read a folder that has a subfolder of images for each class."""
+"""Read a folder of images, whose subfolders name their classes and parts."""
 
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
+from largemargin._progress import progress
+from largemargin.data._contents import Contents
 from largemargin.data._images import is_image_name
-from largemargin.data._samples import Samples, some_of
+from largemargin.data._layout import Folder, interpret
+from largemargin.data._lists import read_entries
+from largemargin.data._parts import OTHER, WHOLE, is_part, part_of
+from largemargin.data._paths import FileFinder, PathIndex
+from largemargin.data._text import words_of
 
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
-
-_log = logging.getLogger(__name__)
-
-
-def read_folder(root: Path) -> tuple[Samples, Samples | None]:
-    """Return the images below ``root``, or its ``train/`` and ``test/`` parts if it has them."""
-    subfolders = {entry.name.lower(): Path(entry) for entry in _entries(root) if entry.is_dir()}
-    train = next((subfolders[name] for name in TRAIN_NAMES if name in subfolders), None)
-    tests = [subfolders[name] for name in TEST_NAMES if name in subfolders]
-    # Among vehicles, train/ is a class like any other: it has no classes inside.
-    if train is None or not (tests or _has_subfolders(train)):
-        return _read_classes(root, root), None
-    test = next(filter(_has_subfolders, tests), tests[0] if tests else None)
-    unused = [folder.name for folder in subfolders.values() if folder not in (train, test)]
-    if unused:
-        _log.warning("Not using these folders beside %s: %s.", train, some_of(unused))
-    return _read_classes(train, root), _read_classes(test, root) if test else None
+_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
+_LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata"}
 
 
-def _read_classes(folder: Path, root: Path) -> Samples:
-    paths, labels, skipped = [], [], []
-    for path, label in _walk(folder, folder, "", frozenset()):
-        if is_image_name(path):
-            paths.append(path)
-            labels.append(label)
-        else:
-            skipped.append(path)
-    if not paths:
-        found = f" It holds {some_of([Path(path).name for path in skipped])}." if skipped else ""
-        raise ValueError(f"{folder} holds no images, IDX files or CIFAR batches.{found}")
-    if skipped:
-        _log.warning("Skipping files that are not of a known image type: %s.", some_of(skipped))
-    prefix = len(str(root / "_")) - 1
-    names = [path[prefix:].replace(os.sep, "/") for path in paths]
-    return Samples.from_arrays(np.array(paths, dtype=object), labels, names)
+def read_folder(root: Path) -> Contents | None:
+    """Return the images below ``root``, or None if it has none."""
+    if not root.is_dir():
+        return None
+    images: dict[Folder, list[str]] = {}
+    others: list[str] = []
+    for folder, files in walk(root):
+        if found := list(filter(is_image_name, files)):
+            images[folder] = found
+        if len(found) < len(files):
+            others += ("/".join((*folder, file)) for file in files if not is_image_name(file))
+    if not images:
+        return None
+    meanings = interpret(images, root.resolve().name)
+    names = [
+        f"{'/'.join(folder)}/{file}".lstrip("/") for folder in images for file in images[folder]
+    ]
+    parts, labels = ([meanings[f][i] for f in images for _ in images[f]] for i in (0, 1))
+    skipped = {"files that are not of a known image type": others}
+    _annotate(root, names, labels, parts, skipped)
+    return Contents.of_files(paths_below(root, names), labels, names, parts, skipped)
 
 
-def _walk(
-    folder: Path, top: Path, label: str, ancestors: frozenset[Path]
-) -> Iterator[tuple[str, str]]:
-    """Yield each file with its class: the first folder on its path that itself holds images."""
-    real = folder.resolve()
-    if real in ancestors:  # A link back to a folder above.
-        return
-    entries = _entries(folder)
-    files = [entry.name for entry in entries if not entry.is_dir()]
-    if "run.json" in files and folder != top:  # A run's pictures are not a class.
-        return
-    if not label and folder != top and any(map(is_image_name, files)):
-        label = folder.relative_to(top).as_posix()
-    prefix = str(folder / "_")[:-1]
-    yield from ((prefix + name, label) for name in files)
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(folder / entry.name, top, label, ancestors | {real})
+def walk(root: Path) -> Iterator[tuple[Folder, list[str]]]:
+    """Yield each folder at or below ``root`` with its files' names, in order."""
+    waiting: list[tuple[Folder, frozenset[tuple[int, int]]]] = [((), frozenset())]
+    with progress("Listing files", None, "file") as bar:
+        while waiting:
+            folder, ancestors = waiting.pop()
+            path = root.joinpath(*folder)
+            status = path.stat()
+            if (identity := (status.st_dev, status.st_ino)) in ancestors and status.st_ino:
+                continue  # A link back to a folder above.
+            files: list[str] = []
+            subfolders: list[str] = []
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
+                        (subfolders if entry.is_dir() else files).append(entry.name)
+            if folder and "run.json" in files:  # A run's pictures are not a class.
+                continue
+            yield folder, sorted(files)
+            bar.update(len(files))
+            above = ancestors | {identity}
+            waiting += (((*folder, name), above) for name in sorted(subfolders, reverse=True))
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = (e for e in entries if not e.name.startswith(".") and e.name.lower() not in _CLUTTER)
-        return sorted(kept, key=lambda entry: entry.name)
+def paths_below(root: Path, names: list[str]) -> list[str]:
+    prefix = str(root / "_")[:-1]
+    return [prefix + name.replace("/", os.sep) for name in names]
 
 
-def _has_subfolders(folder: Path) -> bool:
-    return any(entry.is_dir() for entry in _entries(folder))
+def _annotate(
+    root: Path, names: list[str], labels: list[str], parts: list[str], skipped: dict[str, list[str]]
+) -> None:
+    """Label the parts that have no class folders from tables such as val_annotations.txt."""
+    labelled = {part for part, label in zip(parts, labels, strict=True) if label}
+    bare = [row for row, part in enumerate(parts) if part not in labelled and part != OTHER]
+    (others,) = skipped.values()
+    tables = [name for name in others if _may_hold_labels(Path(name))] if bare else []
+    classes, finder = set(labels) - {""}, FileFinder()
+    for table in tables:
+        try:
+            entries = read_entries(root / table, finder, classes)
+        except ValueError as error:
+            skipped.setdefault("tables that give no labels", []).append(f"{table} ({error})")
+            continue
+        others.remove(table)
+        own = next(filter(None, map(part_of, (Path(table).stem, *Path(table).parent.parts))), None)
+        rows = [row for row in bare if own is None or parts[row] in (WHOLE, own)]
+        index = PathIndex(names[row] for row in rows)
+        for entry in entries:
+            if len(found := index.matches(entry.name)) == 1:
+                row = rows[found[0]]
+                labels[row] = entry.label or labels[row]
+                if parts[row] == WHOLE:
+                    parts[row] = entry.part if entry.part != WHOLE else own or WHOLE
+    if tables and set(parts) != {WHOLE}:
+        parts[:] = [OTHER if part == WHOLE else part for part in parts]
+
+
+def _may_hold_labels(file: Path) -> bool:
+    """Go by its name: predictions and sample submissions look just like labels."""
+    words = words_of(file.stem)
+    rest = "_".join(word for word in words if word not in _LABEL_WORDS)
+    return file.suffix.lower() in _TABLE_SUFFIXES and bool(words) and (not rest or is_part(rest))

@@ -1,13 +1,19 @@
-"""Decode image files, in whatever mode they were saved, to pixels of one format."""
+"""Decode images, however they were saved, to the pixels that a viewer shows, in one format."""
 
+import io
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from os import PathLike
 from pathlib import Path
+from typing import IO, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms
+
+from largemargin.data._depth import FULL_RANGE, Span, deep_values, is_deep, span_of, to_8_bit
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
@@ -15,9 +21,24 @@ IMAGE_SUFFIXES = (
 )
 # Pillow picks a decoder by content, and its EPS decoder would run the file in Ghostscript.
 _DECODERS = sorted(
-    {name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES}
+    {name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES},
+    key=lambda name: (name not in ("JPEG", "PNG"), name),
 )
-_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+_DAMAGED = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PNG = b"\x89PNG\r\n\x1a\n"
+_PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
+_NEARLY_WHITE = 224
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -28,11 +49,17 @@ class ImageFormat:
         channels: 1 for grey, 3 for RGB.
         height: Rows of pixels.
         width: Columns of pixels.
+        levels: The values that are black and white in images of more than 8 bits, such as
+            ``(0, 4095)``. None means 16 bits for integers, and 0 to 1 for floats.
+        plain: Whether to ignore colour profiles and make every transparent ground white, as the
+            models of format version 1 expect.
     """
 
     channels: int
     height: int
     width: int
+    levels: tuple[float, float] | None = field(default=None, compare=False)
+    plain: bool = field(default=False, compare=False)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -40,15 +67,56 @@ class ImageFormat:
         return self.channels, self.height, self.width
 
 
+class StoredImage(Protocol):
+    """An image that lies elsewhere than in a file of its own. Its ``str`` says where."""
+
+    def load(self) -> bytes | np.ndarray:
+        """Return the bytes of an image file, or ``uint8`` pixels ``(C, H, W)``."""
+
+
+@dataclass(frozen=True, eq=False)
+class LazyImages:
+    """Stored pixels of one shape, which stand in for an array ``(N, C, H, W)`` of any size."""
+
+    images: np.ndarray
+    image_shape: tuple[int, int, int]
+    ndim = 4
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.image_shape
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: np.ndarray | slice | int) -> np.ndarray:
+        chosen = self.images[rows]
+        if not isinstance(chosen, np.ndarray):
+            return chosen.load()
+        return np.array([image.load() for image in chosen], np.uint8).reshape(-1, *self.image_shape)
+
+
+ImageSource = str | PathLike[str] | StoredImage | np.ndarray | bytes
+
+
+class Decoded(NamedTuple):
+    """An image as it is stored, its pixels, and the range of its values if it is deep."""
+
+    stored: bytes | np.ndarray
+    pixels: np.ndarray
+    span: Span | None = None
+
+
 def is_image_name(name: str) -> bool:
     """Return whether a file name has an image's suffix, in any letter case."""
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def read_image(path: str | Path, image_format: ImageFormat) -> np.ndarray:
-    """Decode an image file, upright, and stretch it to a format.
+def read_image(path: ImageSource, image_format: ImageFormat) -> np.ndarray:
+    """Decode an image file, upright and in sRGB, and stretch it to a format.
 
-    Transparent parts become white, and 16-bit values are scaled to 8 bits.
+    Transparent parts become white, or black if the picture itself is nearly white. Values of more
+    than 8 bits are scaled by the format's ``levels``.
 
     Args:
         path: The file.
@@ -60,61 +128,177 @@ def read_image(path: str | Path, image_format: ImageFormat) -> np.ndarray:
     Raises:
         ValueError: The file is missing, damaged or not an image.
     """
-    with _opened(path) as image:
+    return decode(path, image_format).pixels
+
+
+def load_stored(source: ImageSource) -> bytes | np.ndarray:
+    """Return an image as it is stored: a file's bytes, or an array."""
+    if isinstance(source, (np.ndarray, bytes)):
+        return source
+    if not isinstance(source, (str, PathLike)):
+        return source.load()
+    try:
+        with open(source, "rb", buffering=0) as file:  # noqa: PTH123  A Path takes as long again.
+            return file.read()
+    except OSError as error:
+        raise ValueError(f"cannot read {source}: {error.strerror}") from error
+
+
+def decode(source: ImageSource, image_format: ImageFormat, *, clip: bool = False) -> Decoded:
+    """Read an image. With ``clip``, values outside the format's levels are no error."""
+    stored = load_stored(source)
+    if isinstance(stored, np.ndarray):
+        if stored.shape == image_format.shape:
+            return Decoded(stored, stored)
+        planes = stored[0] if len(stored) == 1 else stored.transpose(1, 2, 0)
+        return Decoded(stored, _conform(Image.fromarray(planes), image_format))
+
+    def view(image: Image.Image, stream: IO[bytes]) -> Decoded:
         # A JPEG can be decoded at a fraction of its size, many times faster.
         enough = 2 * max(image_format.height, image_format.width)
         image.draft(None, (enough, enough))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _conform(_opaque_8_bit(image), image_format)
+        shown, span = _in_8_bits(image, stream, image_format, clip)
+        turn = _TURNS.get(_orientation(image))
+        if not image_format.plain and (profile := image.info.get("icc_profile")):
+            shown = _in_srgb(shown, profile)
+        if shown.has_transparency_data:
+            shown = _opaque(shown, image_format.plain)
+        upright = shown if turn is None else shown.transpose(turn)
+        return Decoded(stored, _conform(upright, image_format), span)
+
+    return _with_image(source, io.BytesIO(stored), view)
 
 
-def reformat(pixels: np.ndarray, image_format: ImageFormat) -> np.ndarray:
-    """Bring ``uint8`` pixels ``(C, H, W)`` to a format, exactly as a file of them would be."""
-    planes = pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
-    return _conform(Image.fromarray(planes), image_format)
+class Header(NamedTuple):
+    """What an image says of itself before it is decoded."""
+
+    height: int
+    width: int
+    colour: bool
+    deep: bool
 
 
-def typical_format(paths: Sequence[str]) -> ImageFormat:
+def read_header(source: ImageSource) -> Header:
+    """Return an image's upright size and its kind, without decoding it."""
+
+    def describe(image: Image.Image, _stream: IO[bytes]) -> Header:
+        # A PNG's EXIF block may follow its pixels, and asking for it would decode them.
+        known = image.format != "PNG" or "exif" in image.info
+        width, height = image.size[::-1] if known and _orientation(image) > 4 else image.size
+        colour = image.mode == "P" or Image.getmodebase(image.mode) != "L"
+        return Header(height, width, colour, is_deep(image))
+
+    if isinstance(source, (str, PathLike)) and Path(source).is_file():
+        with Path(source).open("rb") as file:
+            return _with_image(source, file, describe)
+    stored = load_stored(source)
+    if isinstance(stored, np.ndarray):
+        return Header(stored.shape[1], stored.shape[2], len(stored) > 1, deep=False)
+    return _with_image(source, io.BytesIO(stored), describe)
+
+
+def typical_format(paths: Sequence[ImageSource]) -> ImageFormat:
     """Return the files' median size, in colour if any of them is. Reads only their headers."""
-    sizes, colour = [], False
-    for path in paths:
-        with _opened(path) as image:
-            # A PNG's EXIF block may follow its pixels, and asking for it would decode them.
-            exif = image.getexif() if image.format != "PNG" or "exif" in image.info else None
-            turned = exif and exif.get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
-            sizes.append(image.size[::-1] if turned else image.size)
-            colour |= image.mode == "P" or Image.getmodebase(image.mode) != "L"
-    width, height = map(statistics.median_low, zip(*sizes, strict=True))
-    return ImageFormat(3 if colour else 1, height, width)
+    heights, widths, colour, _ = zip(*map(read_header, paths), strict=True)
+    height, width = statistics.median_low(heights), statistics.median_low(widths)
+    return ImageFormat(3 if any(colour) else 1, height, width)
 
 
-@contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def _with_image(
+    source: object, stream: IO[bytes], use: Callable[[Image.Image, IO[bytes]], _Result]
+) -> _Result:
+    source = "an image's bytes" if isinstance(source, bytes) else source
+    # Given a path, Pillow would map an uncompressed TIFF, and scramble it if it lies on its side.
     try:
-        with Image.open(path, formats=_DECODERS) as image:
-            yield image
+        try:
+            return use(Image.open(stream, formats=_DECODERS), stream)
+        except _DAMAGED:
+            stream.seek(0)
+            if stream.read(len(_PNG)) != _PNG:
+                raise
+        stream = _without_metadata(stream)
+        return use(Image.open(stream, formats=_DECODERS), stream)
     except Image.UnidentifiedImageError as error:
-        raise ValueError(f"cannot read {path}: it is damaged or not an image") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ValueError(f"cannot read {path}: {reason}") from error
+        raise ValueError(f"cannot read {source}: it is damaged or not an image") from error
+    except (*_DAMAGED, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read {source}: {error}") from error
 
 
-def _opaque_8_bit(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Image.convert would clip these at 255 instead of scaling them.
-        white = 1 if image.mode == "F" else 65535
-        values = np.asarray(image, dtype=np.float32)
-        if not (values.min() >= 0 and values.max() <= white):
-            raise ValueError(f"its values do not lie between 0 and {white}")
-        return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
+def _without_metadata(chunks: IO[bytes]) -> IO[bytes]:
+    """Rebuild a PNG from the chunks of its picture. Pillow refuses large or damaged others."""
+    content, kept, start = chunks.read(), [_PNG], 0
+    while start + 8 <= len(content):
+        size, kind = struct.unpack_from(">I4s", content, start)
+        if kind in _PNG_PICTURE:
+            kept.append(content[start : start + size + 12])
+        start += size + 12
+    return io.BytesIO(b"".join(kept))
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF by itself. Few other files have any of these, and parsing is slow.
+    blocks = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif")
+    if image.format == "TIFF" or image.info.keys().isdisjoint(blocks):
+        return 1
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except _DAMAGED:
+        return 1
+    return value if isinstance(value, int) and value in _TURNS else 1
+
+
+def _in_8_bits(
+    image: Image.Image, stream: IO[bytes], image_format: ImageFormat, clip: bool
+) -> tuple[Image.Image, Span | None]:
+    if not is_deep(image) or (image_format.plain and image.mode[:3] == "RGB"):
+        image.load()
+        return image, None
+    values, alpha = deep_values(image, stream)
+    levels = FULL_RANGE if image_format.plain else image_format.levels
+    pixels = to_8_bit(values, levels, floats=image.mode == "F", clip=clip)
+    shown = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    if alpha is not None:
+        shown.putalpha(Image.fromarray(alpha))
+    return shown, span_of(values)
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    transform = _srgb_transform(profile, image.mode) if isinstance(profile, bytes) else None
+    return image if transform is None else transform.apply(image)
+
+
+@lru_cache(maxsize=16)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Return None where a viewer would change nothing, as for a damaged profile."""
+    if mode not in ("RGB", "RGBA", "CMYK"):
+        return None
+    try:
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" in ImageCms.getProfileDescription(own):
+            return None
+        target = "RGB" if mode == "CMYK" else mode
+        return ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, target)
+    except (OSError, ImageCms.PyCMSError):
+        return None
+
+
+def _opaque(image: Image.Image, always_white: bool) -> Image.Image:
+    image = image.convert("RGBA")
+    alpha = image.getchannel("A")
+    if alpha.getextrema() == (255, 255):
+        return image
+    opacity = np.asarray(alpha, dtype=np.float32)
+    light = np.vdot(opacity, np.asarray(image.convert("L"))) > _NEARLY_WHITE * opacity.sum()
+    ground = "black" if light and not always_white else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
 
 
 def _conform(image: Image.Image, image_format: ImageFormat) -> np.ndarray:
     channels, height, width = image_format.shape
-    image = image.convert("L" if channels == 1 else "RGB")
-    image = image.resize((width, height), Image.Resampling.BILINEAR)
-    return np.array(image).reshape(height, width, channels).transpose(2, 0, 1)
+    mode = "L" if channels == 1 else "RGB"
+    if image.mode != mode:
+        image = image.convert(mode)
+    if image.size != (width, height):
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    pixels = np.frombuffer(bytearray(image.tobytes()), np.uint8)
+    return pixels.reshape(height, width, channels).transpose(2, 0, 1)

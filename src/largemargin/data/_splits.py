@@ -1,22 +1,27 @@
-"""Open any supported data set, and divide it into a training and a test part."""
+"""Divide a data set into a training and a test part that share no sample."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from largemargin.data._arrays import read_cifar, read_digits, read_idx, read_npz
-from largemargin.data._folders import read_folder
-from largemargin.data._images import is_image_name
-from largemargin.data._lists import read_list
-from largemargin.data._samples import UNLABELLED, Samples, sorted_classes
+from largemargin.data._classes import refuse_near_twins, sorted_classes
+from largemargin.data._contents import Contents
+from largemargin.data._format_1 import is_format_1, parts_of_run
+from largemargin.data._holding_out import hold_out
+from largemargin.data._images import ImageFormat
+from largemargin.data._parts import OTHER
+from largemargin.data._records import among, describe_samples, find_change, untrained, with_digests
+from largemargin.data._samples import UNLABELLED, Samples, checked_alike
+from largemargin.data._sources import locate, open_data
+from largemargin.data._text import some_of
 
-_DIGITS = "digits"
 _TEST_FRACTION = 0.2
 _MOST_HELD_OUT = 10_000
-_NOT_LISTS = (".zip", ".tar", ".gz", ".tgz", ".npy", ".bin", ".xlsx", ".xls", ".parquet")
+_SIDE_COMPARED = 64
 
 _log = logging.getLogger(__name__)
 
@@ -28,12 +33,18 @@ class Splits:
     Attributes:
         train: The training samples. Every class has at least one.
         test: The test samples, labelled with the training classes, or None.
-        record: Where the data lies and how it was divided, for the run folder.
+        record: Where the data lies, how it was divided, and its samples' digests, for the run
+            folder.
     """
 
     train: Samples
     test: Samples | None
     record: dict[str, Any]
+
+    @property
+    def image_format(self) -> ImageFormat | None:
+        """The format that the images were checked in, with the data set's bit depth."""
+        return self.record["read_as"]
 
 
 def load_splits(
@@ -42,50 +53,80 @@ def load_splits(
     test_data: str | Path | None = None,
     test_fraction: float | None = None,
     split_seed: int = 0,
+    choose_format: Callable[[Samples], ImageFormat | None] | None = None,
 ) -> Splits:
     """Open a data set, with its own test part or else a stratified one.
 
+    Every sample is decoded once, and no copy of a training sample is left in the test part.
+
     Args:
-        data: ``"digits"``, a folder of class folders, IDX files or CIFAR batches, a list or CSV
-            file, or an ``.npz``.
+        data: ``"digits"``, a folder of class folders, IDX files, CIFAR batches or an LMDB, a list
+            or CSV file, or an ``.npz``.
         test_data: Another data set to test on.
         test_fraction: The share to hold out if there is no test part. The default is a fifth,
             and at most 10,000 samples.
         split_seed: Chooses the samples to hold out.
+        choose_format: Given the samples, returns the format that the model will read them in, so
+            that none is decoded twice. The default is their own, at most 64 pixels a side.
     """
-    train, test = _read_parts(data)
-    record: dict[str, Any] = {
-        "path": _locate(data),
-        "test_path": None if test_data is None else _locate(test_data),
-        "fingerprint": train.fingerprint(),
-        "test_fraction": None,
-        "split_seed": split_seed,
-    }
-    if test_data is not None:
-        test = load_samples(test_data)[0]
-    if not train.class_names:
-        raise ValueError(
-            f"{data} has no labels. Put each class's images in a subfolder, "
-            "or list the labels beside the paths."
-        )
-    if test is None or not test.class_names:
-        if test is not None:
-            _log.warning("The test part has no labels, so training samples are held out instead.")
+    if test_fraction is not None and not 0 <= test_fraction < 1:
+        raise ValueError(f"test_fraction must be at least 0 and below 1, got {test_fraction}")
+    train, test, origin = _labelled_parts(data, test_data)
+    if test is not None and test_fraction is not None:
+        raise ValueError(f"test_fraction does not apply, as there is a test part for {data}")
+    image_format = (choose_format or _compared_format)(train)
+    (train, *tests), image_format = checked_alike([train, *filter(None, [test])], image_format)
+    digests = train.digests(image_format)
+    _report_copies(train, digests[:, 1])
+    if test is None:
         if test_fraction is None:
             test_fraction = min(_TEST_FRACTION, _MOST_HELD_OUT / len(train))
-        record["test_fraction"] = test_fraction
-        train, test = _hold_out(train, test_fraction, split_seed)
-    elif test_fraction is not None:
-        raise ValueError(f"test_fraction does not apply, as there is a test part for {data}")
+        held = hold_out(train, digests[:, 1], test_fraction, split_seed)
+        train, tests = train.select(~held), [train.select(held)]
+    test = _without_copies(tests[0], train, image_format) if tests else None
+    record = {
+        "path": locate(data),
+        "test_path": None if test_data is None else locate(test_data),
+        "test_fraction": test_fraction,
+        "split_seed": split_seed,
+        **describe_samples(train, test, image_format),
+    }
+    return _announced(Splits(train, test, record), origin)
 
-    classes = sorted_classes([train.class_names[i] for i in np.unique(train.labels) if i >= 0])
-    if len(classes) < 2:
-        raise ValueError(f"training needs at least 2 classes, but {data} has {classes}")
-    train = train.relabelled(classes).without_unlabelled("Not training on samples without a class")
-    test = test.relabelled(classes).without_unlabelled(
-        "Not testing on samples of no training class"
-    )
-    return Splits(train, test if len(test) else None, record)
+
+def reload_splits(
+    record: dict[str, Any], data: str | Path | None = None, test_data: str | Path | None = None
+) -> Splits:
+    """Open the parts that a run was started on, and refuse them if any sample has changed.
+
+    Args:
+        record: The run's `RunFolder.data`.
+        data: Where the data set lies now, if it has moved.
+        test_data: Likewise.
+    """
+    data, test_data = data or record["path"], test_data or record["test_path"]
+    change: str | None = None
+    if is_format_1(record):
+        splits = _reload_format_1(record, data, test_data)
+    else:
+        train, test, origin = _labelled_parts(data, test_data)
+        image_format, fraction = record["read_as"], record["test_fraction"]
+        splits, change = None, "it is divided in another way"
+        if (test is None) == (fraction is not None):
+            train = train.checked(image_format)
+            if test is None:
+                contents = train.digests(image_format)[:, 1]
+                held = hold_out(train, contents, fraction, record["split_seed"])
+                train, test = train.select(~held), train.select(held)
+            test = _without_copies(test.checked(image_format), train, image_format)
+            if not (change := find_change(record, train, test)):
+                splits = _announced(Splits(train, test, record), origin)
+    if splits is None:
+        given = f"{data} with {test_data}" if test_data else data
+        raise ValueError(
+            f"{given} is not the data that the run was started on{f': {change}' if change else ''}"
+        )
+    return splits
 
 
 def load_samples(
@@ -94,82 +135,159 @@ def load_samples(
     """Open a data set, a folder of unlabelled images or one image, to run a model on.
 
     Args:
-        data: As for :func:`load_splits`, or an image file.
+        data: As for `load_splits`, or an image file.
         split: ``"train"``, ``"test"``, ``"all"``, or ``"auto"``: the test part if there is one.
-        trained_on: A run's :attr:`Splits.record`. If ``data`` is that data set, its test part
-            is the one that the run held out.
+        trained_on: A run's `Splits.record`. The samples that it was trained on are then left
+            out of ``"test"`` and ``"auto"``, whatever their names are now.
 
     Returns:
-        The samples, and the name of the split that they are.
+        The samples, and the name of the split that they are. ``"auto"`` gives ``"train"`` only if
+        the run was trained on them all.
     """
     if split not in ("auto", "train", "test", "all"):
         raise ValueError(f"split must be auto, train, test or all, got {split!r}")
-    train, test = _read_parts(data)
+    contents = open_data(data)
     if split == "all":
-        return (train if test is None else _joined(train, test)), split
-    if trained_on and trained_on["fingerprint"] == train.fingerprint():
-        if trained_on["test_fraction"]:
-            train, test = _hold_out(train, trained_on["test_fraction"], trained_on["split_seed"])
-        if split == "auto" and not test:
-            split = "train"
-    elif trained_on and trained_on["path"] == _locate(data) and test is None:
-        _log.warning("%s has changed since training, and includes training samples.", data)
+        return contents.everything(), split
+    first, second = contents.roles()
+    train, test = contents.parts[first], contents.parts[second] if second else None
+    if trained_on and is_format_1(trained_on):
+        train, test = parts_of_run(data, contents, trained_on) or (train, test)
+    if record := with_digests(trained_on, (data, contents)):
+        if split != "train" and test and test.class_names:
+            rest, trained = untrained(test, record)
+            if rest or split == "test":
+                return _leaving_out(rest, trained, data), "test"
+            return test, "train"
+        rest, trained = untrained(train, record)
+        if trained.any() and (split == "train" or not (rest or split == "test")):
+            return train.select(trained), "train"
+        if trained.any() and (rest or not test):
+            return _leaving_out(rest, trained, data), "test"
+        train = train if trained.any() else rest
     if split == "train":
         return train, split
-    if test:
+    if test and (split == "test" or test.class_names or not train.class_names):
         return test, "test"
     if split == "test":
         raise ValueError(f"{data} has no test part, and the run held none of it out")
     return train, "all"
 
 
-def _read_parts(data: str | Path) -> tuple[Samples, Samples | None]:
-    path = Path(data)
-    if data == _DIGITS:
-        if path.exists():
-            _log.warning("Using scikit-learn's digits. For the folder, write ./digits.")
-        return read_digits()
-    if path.is_dir():
-        parts = read_idx(path) or read_cifar(path) or read_folder(path)
-    elif not path.exists():
-        raise FileNotFoundError(f"no such file or folder: {data}")
-    elif path.suffix.lower() == ".npz":
-        parts = read_npz(path)
-    elif is_image_name(path.name):
-        parts = Samples.from_arrays(np.array([str(path)], dtype=object), names=[str(path)]), None
-    elif path.suffix.lower() in _NOT_LISTS or path.name.endswith("ubyte"):
+def _labelled_parts(
+    data: str | Path, test_data: str | Path | None
+) -> tuple[Samples, Samples | None, str]:
+    """Return the samples to train on, any to test on, and where those come from."""
+    contents = open_data(data)
+    first, second = contents.roles()
+    train, test = contents.parts[first], contents.parts[second] if second else None
+    origin = f"its {second} part"
+    if not train.class_names:
         raise ValueError(
-            f"cannot read {data}. Give a folder (of class folders, IDX files or CIFAR batches), "
-            "a list or CSV file, or an .npz."
+            f"{data} has no labels. Put each class's images in a subfolder, "
+            "or list the labels beside the paths."
         )
-    else:
-        parts = read_list(path)
-    if not parts[0]:
-        raise ValueError(f"{data} holds no samples")
-    return parts
+    if test_data is not None:
+        test, second, origin = load_samples(test_data)[0], None, str(test_data)
+    _report_unused(contents, (first, second))
+    if test is not None and not test.class_names:
+        _log.warning("The test part has no labels, so training samples are held out instead.")
+        test = None
+    train, test = _in_training_classes(train, test, data)
+    if train.on_disk:
+        refuse_near_twins(train.class_names)
+    return train, test, "held out" if test is None else origin
 
 
-def _locate(data: str | Path) -> str:
-    return _DIGITS if data == _DIGITS else str(Path(data).resolve())
+def _in_training_classes(
+    train: Samples, test: Samples | None, data: str | Path
+) -> tuple[Samples, Samples | None]:
+    classes = sorted_classes(train.class_names[i] for i in np.unique(train.labels) if i >= 0)
+    if len(classes) < 2:
+        raise ValueError(f"training needs at least 2 classes, but {data} has {classes}")
+    train = train.without_unlabelled("Not training on samples without a class").relabelled(classes)
+    if test is not None:
+        test = test.relabelled(classes)
+        test = test.without(
+            test.labels == UNLABELLED, "Not testing on samples of no training class"
+        )
+    return train, test
 
 
-def _hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
-    """Take the same share of every class, but never a class's last sample."""
-    if not 0 <= fraction < 1:
-        raise ValueError(f"test_fraction must be at least 0 and below 1, got {fraction}")
-    # RandomState's stream is frozen, so every NumPy version finds a run's split again.
-    shuffled = np.random.RandomState(seed).permutation(len(samples))
-    by_class = shuffled[np.argsort(samples.labels[shuffled], kind="stable")]
-    labels = samples.labels[by_class]
-    # Evenly spaced picks along the classes round each class's share up or down without bias.
-    picked = np.diff(np.floor(np.arange(len(samples) + 1) * fraction + 0.5)) > 0
-    held = np.zeros(len(samples), dtype=bool)
-    spare = np.bincount(labels[~picked] + 1, minlength=len(samples.class_names) + 1) > 0
-    held[by_class] = picked & spare[labels + 1] & (labels != UNLABELLED)
-    return samples.select(~held), samples.select(held)
+def _reload_format_1(
+    record: dict[str, Any], data: str | Path, test_data: str | Path | None
+) -> Splits | None:
+    if (parts := parts_of_run(data, open_data(data), record)) is None:
+        return None
+    test = parts[1]
+    if test_data is not None and record["test_fraction"] is None:
+        test = load_samples(test_data)[0]
+    train, test = _in_training_classes(parts[0], test, data)
+    image_format = record["read_as"]
+    train = train.checked(image_format)
+    test = _without_copies(test.checked(image_format), train, image_format) if test else None
+    return _announced(Splits(train, test, record), "as before")
 
 
-def _joined(train: Samples, test: Samples) -> Samples:
-    names = np.concatenate([train.names, test.names]) if train.on_disk else None
-    labels = np.concatenate([train.label_names, test.label_names]).astype(str)
-    return Samples.from_arrays(np.concatenate([train.inputs, test.inputs]), labels, names)
+def _compared_format(samples: Samples) -> ImageFormat | None:
+    natural = samples.natural_format()
+    if natural is None or not samples.on_disk:
+        return natural
+    factor = min(1, _SIDE_COMPARED / max(natural.height, natural.width))
+    height, width = (max(1, round(side * factor)) for side in natural.shape[1:])
+    return replace(natural, height=height, width=width)
+
+
+def _without_copies(
+    test: Samples, train: Samples, image_format: ImageFormat | None
+) -> Samples | None:
+    copies = among(test.digests(image_format), train.digests(image_format))
+    return test.without(copies, "Not testing on samples that are also in the training part") or None
+
+
+def _leaving_out(rest: Samples, trained: np.ndarray, data: str | Path) -> Samples:
+    if not rest:
+        raise ValueError(f"{data} has no test part: the run was trained on all of it")
+    if trained.any():
+        _log.info("Leaving out %s samples that the run was trained on.", f"{trained.sum():,}")
+    return rest
+
+
+def _report_unused(contents: Contents, used: tuple[str | None, ...]) -> None:
+    for part, samples in contents.parts.items():
+        if part not in used:
+            what = "what lies outside the parts" if part == OTHER else f"the {part} part"
+            names = f": {some_of(list(samples.names))}" if samples.on_disk else ""
+            _log.warning("Not using %s (%s samples)%s.", what, f"{len(samples):,}", names)
+
+
+def _report_copies(samples: Samples, contents: np.ndarray) -> None:
+    _, firsts, groups = np.unique(contents, return_index=True, return_inverse=True)
+    originals = firsts[groups]
+    relabelled = samples.labels != samples.labels[originals]
+    copies = (originals != np.arange(len(samples))) & ~relabelled
+    for what, rows in (
+        ("with another label", relabelled),
+        ("that stay with their original", copies),
+    ):
+        names = [
+            f"{samples.names[r]} (of {samples.names[originals[r]]})" for r in rows.nonzero()[0]
+        ]
+        if names:
+            _log.warning("There are copies %s: %s.", what, some_of(names))
+
+
+def _announced(splits: Splits, origin: str) -> Splits:
+    train, image_format = splits.train, splits.image_format
+    sizes = np.bincount(train.labels)
+    shape = " x ".join(map(str, image_format.shape if image_format else train.inputs.shape[1:]))
+    levels = image_format and image_format.levels
+    _log.info(
+        "%s training and %s test samples (%s) of %s%s, in %s classes of %s: %s.",
+        *(f"{len(train):,}", f"{len(splits.test or ()):,}", origin, shape),
+        f" with values from {levels[0]:g} to {levels[1]:g}" if levels else "",
+        f"{len(sizes):,}",
+        " to ".join(f"{size:,}" for size in sorted({sizes.min(), sizes.max()})),
+        some_of(train.class_names, most=5),
+    )
+    return splits

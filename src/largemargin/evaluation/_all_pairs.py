@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from largemargin._progress import progress
 from largemargin.evaluation._inputs import Values, as_embeddings, as_vector, unit_rows
 from largemargin.evaluation._roc import Roc, check_far, roc_from_counts
 
@@ -116,8 +118,10 @@ def _blocks(units: Tensor, classes: Tensor) -> Iterator[_Block]:
     size = _BLOCK if units.device.type == "cpu" else 8 * _BLOCK
     runs = [slice(start, start + size) for start in range(0, len(units), size)]
     spans = [(int(classes[run][0]), int(classes[run][-1])) for run in runs]
-    for i, rows in enumerate(runs):
-        for j, columns in enumerate(runs[i:], start=i):
+    places = combinations_with_replacement(range(len(runs)), 2)
+    with progress("Comparing pairs", len(runs) * (len(runs) + 1) // 2, "block") as bar:
+        for i, j in places:
+            rows, columns = runs[i], runs[j]
             cosines = units[rows] @ units[columns].T
             if spans[i][1] < spans[j][0]:
                 yield _Block(rows, columns, False, cosines, None)
@@ -127,6 +131,7 @@ def _blocks(units: Tensor, classes: Tensor) -> Iterator[_Block]:
                 same = classes[rows, None] == classes[columns]
                 for kind, mask in ((True, same), (False, ~same)):
                     yield _Block(rows, columns, kind, cosines, mask.triu(1) if i == j else mask)
+            bar.update()
 
 
 class _Neighbours:

@@ -1,10 +1,8 @@
-"""Pair lists in the format of LFW's ``pairs.txt``."""
+"""Lists of pairs of images: by their paths, or in the format of LFW's ``pairs.txt``."""
 
-import csv
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,7 +10,24 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-_Image = tuple[str, int]  # A class name, and the image's number in that class.
+from largemargin.data import (
+    PathIndex,
+    Row,
+    Table,
+    composed,
+    is_image_name,
+    read_table,
+    truth_of,
+    whole_number,
+)
+
+_Image = tuple[str, int] | str  # A class name and the image's number in that class, or a path.
+_FOLDS = 10
+_VERDICTS = {
+    **dict.fromkeys(("same", "match", "matched", "genuine", "target", "positive"), True),
+    **dict.fromkeys(("different", "diff", "mismatch", "mismatched", "impostor"), False),
+    **dict.fromkeys(("imposter", "nontarget", "negative"), False),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +35,7 @@ class PairList:
     """The pairs of a file, in its order.
 
     Attributes:
-        first: The ``(class name, image number)`` of one image of each pair.
+        first: One image of each pair: its path, or its ``(class name, image number)``.
         second: The same for the other image.
         same: ``(P,)``, true where both show one class.
         folds: ``(P,)``, each pair's fold, from 0.
@@ -36,7 +51,8 @@ class PairList:
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Find the pairs' images in a data set.
 
-        An image's number is the last number in its file's name, as in ``Name_0004.jpg``.
+        An image's number is the last number in its file's name, as in ``Name_0004.jpg``. A listed
+        path may start in a folder above or below the one that ``paths`` start in.
 
         Args:
             classes: The class name of each image of the data set.
@@ -48,9 +64,16 @@ class PairList:
         positions: dict[_Image, list[int]] = defaultdict(list)
         for position, (name, path) in enumerate(zip(classes, paths, strict=True)):
             if numbers := re.findall(r"\d+", Path(path).stem):
-                positions[_composed(name), int(numbers[-1])].append(position)
+                positions[composed(name), int(numbers[-1])].append(position)
+        index = PathIndex(paths if any(isinstance(image, str) for image in self.first) else ())
 
         def find(image: _Image) -> int:
+            if isinstance(image, str):
+                if len(matches := index.matches(image)) == 1:
+                    return matches[0]
+                names = " and ".join(str(paths[match]) for match in matches[:2])
+                problem = f"that could be both {names}" if matches else "the data has no such file"
+                raise ValueError(f"The pairs name {image}, but {problem}.")
             found = positions[image]
             if len(found) == 1:
                 return found[0]
@@ -66,67 +89,107 @@ class PairList:
 
 
 def read_pairs(path: str | PathLike[str]) -> PairList:
-    """Read a UTF-8 pair list in the format of LFW's ``pairs.txt``.
+    """Read a list of pairs, as a table with any usual separator.
 
-    A line ``FOLDS N`` comes first (or ``N`` alone, for one fold). Each fold then has ``N`` lines
-    ``name i j`` for same-class pairs and ``N`` lines ``name i other_name j``. Tabs, spaces,
-    commas, semicolons or bars separate the fields. Empty lines, ``#`` comments and a title
-    above the counts are skipped.
+    Either each line has two paths and whether they show one class, such as ``a/1.jpg b/2.jpg 0``.
+    The folds are then a column headed ``fold``, or else tenths of each kind of pair, in order.
+
+    Or it is in the format of LFW's ``pairs.txt``. A line ``FOLDS N`` comes first (or ``N`` alone,
+    for one fold). Each fold then has ``N`` lines ``name i j`` for same-class pairs and ``N`` lines
+    ``name i other_name j``.
     """
-    lines = _fields_by_line(Path(path))
-    for _, fields in lines:
-        if len(fields) <= 2 and all(field.isdecimal() and int(field) for field in fields):
-            fold_count, per_kind = [1, *map(int, fields)][-2:]
-            break
-    else:
-        raise ValueError(
-            f"{path} has no line that gives the number of folds and of same-class pairs in each, "
-            "such as '10 300'. Put one above the pairs."
-        )
+    try:
+        table = read_table(path, lambda cells: _has_paths(cells) or bool(_numbered_pair(cells)))
+        by_path = table.rows and _has_paths(table.rows[0].cells)
+        return _read_paths(table) if by_path else _read_numbered(table)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
-    pairs = [_pair(fields, f"{path}, line {number}") for number, fields in lines]
+
+def _has_paths(cells: list[str]) -> bool:
+    return sum(map(is_image_name, cells)) == 2
+
+
+def _read_paths(table: Table) -> PairList:
+    rows = table.rows
+    for row in rows:
+        if not _has_paths(row.cells):
+            raise ValueError(f"line {row.line}: expected two paths and 1 or 0, got {row.cells}.")
+    first, second = zip(*(filter(is_image_name, row.cells) for row in rows), strict=True)
+    fold = table.titles.index("fold") if "fold" in table.titles else None
+    columns = (
+        [_verdict(row.cell(column)) for row in rows]
+        for column in range(len(rows[0].cells))
+        if column != fold and _verdict(rows[0].cell(column)) is not None
+    )
+    readings = sorted({tuple(c) for c in columns}, key=lambda column: column.count(None))
+    if not readings or None in readings[0]:
+        row = rows[readings[0].index(None) if readings else 0]
+        raise ValueError(
+            f"line {row.line}: expected 1 or 0 for whether the two show one class, got {row.cells}."
+        )
+    if len(mixed := [c for c in readings if set(c) == {True, False}]) != 1:
+        raise ValueError(
+            "several columns could say whether a pair shows one class. Keep only that one."
+            if mixed
+            else "it needs both same-class and different-class pairs."
+        )
+    same = np.array(mixed[0], dtype=bool)
+    if fold is not None:
+        folds = np.unique([row.cell(fold) for row in rows], return_inverse=True)[1]
+    else:
+        folds, count = np.zeros(len(same), np.int64), min(_FOLDS, same.sum(), (~same).sum())
+        for kind in (same, ~same):
+            folds[kind] = np.arange(kind.sum()) * count // kind.sum()
+    return PairList(first, second, same, folds)
+
+
+def _verdict(cell: str) -> bool | None:
+    return _VERDICTS.get(cell.lower(), truth_of(cell))
+
+
+def _read_numbered(table: Table) -> PairList:
+    counted = [i for i, row in enumerate(table.above) if _counts(row)]
+    if not counted:
+        raise ValueError(
+            "it has no line that gives the number of folds and of same-class pairs in each, "
+            "such as '10 300'. Put one above the pairs, or list two paths and 1 or 0 on each line."
+        )
+    fold_count, per_kind = [1, *_counts(table.above[counted[-1]])][-2:]
+    pairs = []
+    for row in table.rows:
+        if not (pair := _numbered_pair(row.cells)):
+            raise ValueError(
+                f"line {row.line}: expected 'name i j' or 'name i other_name j', got {row.cells}."
+            )
+        pairs.append(pair)
     same = np.array([first[0] == second[0] for first, second in pairs], dtype=bool)
     if len(pairs) != fold_count * 2 * per_kind:
         raise ValueError(
-            f"{path} announces {fold_count} folds of {per_kind} same-class and {per_kind} "
+            f"it announces {fold_count} folds of {per_kind} same-class and {per_kind} "
             f"different-class pairs, {fold_count * 2 * per_kind} in all, but holds {len(pairs)}."
         )
     for fold, count in enumerate(same.reshape(fold_count, -1).sum(1), start=1):
         if count != per_kind:
             raise ValueError(
-                f"{path}: fold {fold} must have {per_kind} same-class pairs, got {count}. "
+                f"fold {fold} must have {per_kind} same-class pairs, got {count}. "
                 "Folds are runs of lines, so the file must not be sorted."
             )
     first, second = zip(*pairs, strict=True)
     return PairList(first, second, same, np.arange(len(pairs)) // (2 * per_kind))
 
 
-def _fields_by_line(path: Path) -> Iterator[tuple[int, list[str]]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
-        # Only the first of these that a line has separates, so names may hold the later ones.
-        separator = next((mark for mark in "\t;|," if mark in line), " ")
-        try:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        except csv.Error as error:
-            raise ValueError(f"{path}, line {number}: {error}.") from None
-        fields = [cell.strip() for cell in cells if cell.strip()]
-        if fields and not line.startswith("#"):
-            yield number, fields
+def _counts(row: Row) -> list[int]:
+    numbers = [whole_number(word) or 0 for cell in row.cells for word in cell.split()]
+    return numbers if len(numbers) <= 2 and min(numbers) > 0 else []
 
 
-def _pair(fields: list[str], where: str) -> tuple[_Image, _Image]:
+def _numbered_pair(cells: list[str]) -> tuple[tuple[str, int], tuple[str, int]] | None:
+    fields = [cell for cell in cells if cell]
     full = [*fields[:2], fields[0], fields[2]] if len(fields) == 3 else fields
-    # Data frames write whole numbers as 4.0 in a column that has empty cells.
-    numbers = [cell.removesuffix(".0") for cell in full[1::2]]
-    if len(full) != 4 or not all(map(str.isdecimal, numbers)):
-        raise ValueError(f"{where}: expected 'name i j' or 'name i other_name j', got {fields}.")
-    return (_composed(full[0]), int(numbers[0])), (_composed(full[2]), int(numbers[1]))
-
-
-def _composed(name: str) -> str:
-    """Spell accents one way, as macOS's file names and typed text differ."""
-    return unicodedata.normalize("NFC", name)
+    if len(full) != 4:
+        return None
+    first, second = map(whole_number, full[1::2])
+    if first is None or second is None:
+        return None
+    return (composed(full[0]), first), (composed(full[2]), second)

@@ -24,6 +24,8 @@ from largemargin.training._run_folder import CHECKPOINT as CHECKPOINT
 from largemargin.training._run_folder import DESCRIPTION as DESCRIPTION
 from largemargin.training._run_folder import PICTURES as PICTURES
 from largemargin.training._run_folder import RunFolder
+from largemargin.training._run_folder import check_idle as check_idle
+from largemargin.training._run_folder import check_repeated as check_repeated
 from largemargin.training._settings import PRESETS, Settings
 from largemargin.training._train import KIND as KIND
 from largemargin.training._train import rebuild_model as rebuild_model

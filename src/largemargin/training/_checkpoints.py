@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from largemargin._files import replacing
 from largemargin.models import Model
-from largemargin.training._processes import on_first_process
+from largemargin.training._processes import on_first_process, rank
 from largemargin.training._run_folder import CHECKPOINT, WEIGHTS, RunFolder
 from largemargin.training._shards import gather_rows, is_sharded, own_rows
 
@@ -20,10 +20,10 @@ _Tensors = dict[str, Tensor]
 _HEAD_WEIGHT = "head.weight"
 
 
-def save_checkpoint(
-    file: Path, model: Model, optimizer: Optimizer, scaler: GradScaler, step: int, seconds: float
-) -> None:
-    """Write all that is needed to continue after ``step`` steps."""
+def snapshot(
+    model: Model, optimizer: Optimizer, scaler: GradScaler, step: int, seconds: float
+) -> _Tensors:
+    """Copy all that is needed to continue after ``step`` steps."""
     tensors = {f"model/{name}": value for name, value in _whole_state(model).items()}
     for index, parameter in _numbered(optimizer):
         for name, value in optimizer.state.get(parameter, {}).items():
@@ -33,7 +33,9 @@ def save_checkpoint(
                 tensors[f"optimizer/{index}/{name}"] = whole
     for name, value in scaler.state_dict().items():
         tensors[f"scaler/{name}"] = _scalar(value)
-    _save(file, {**tensors, "progress/step": _scalar(step), "progress/seconds": _scalar(seconds)})
+    return _copied(
+        {**tensors, "progress/step": _scalar(step), "progress/seconds": _scalar(seconds)}
+    )
 
 
 def load_checkpoint(
@@ -55,7 +57,7 @@ def load_checkpoint(
 
 
 def save_weights(file: Path, model: Model) -> None:
-    _save(file, _whole_state(model))
+    save_tensors(file, _copied(_whole_state(model)))
 
 
 def load_weights(folder: RunFolder, model: Model) -> bool:
@@ -102,14 +104,17 @@ def _part(tensors: _Tensors, name: str) -> _Tensors:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def _save(file: Path, tensors: _Tensors) -> None:
+def _copied(tensors: _Tensors) -> _Tensors:
+    """Only the first process writes. safetensors refuses tensors that share memory."""
+    layout, own = torch.contiguous_format, tensors if rank() == 0 else {}
+    return {name: value.to("cpu", memory_format=layout, copy=True) for name, value in own.items()}
+
+
+def save_tensors(file: Path, tensors: _Tensors) -> None:
     def write() -> None:
-        # Copies, because safetensors refuses tensors that share memory.
-        layout = torch.contiguous_format
-        copies = {k: v.to("cpu", memory_format=layout, copy=True) for k, v in tensors.items()}
         with replacing(file) as partial:
             try:
-                save_file(copies, partial)
+                save_file(tensors, partial)
             except SafetensorError as error:
                 raise OSError(f"cannot write {file}: {error}") from error
 

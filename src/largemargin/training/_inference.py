@@ -1,5 +1,6 @@
 """Running a trained model over samples: embeddings, predictions and scores."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from largemargin.data import UNLABELLED, Samples, load_batches, ordered_rows
+from largemargin._progress import progress
+from largemargin.data import UNLABELLED, Samples, load_batches, ordered_rows, trained_rows
 from largemargin.evaluation import compare_all_pairs, read_pairs, verify_pairs
 from largemargin.head import Prediction
 from largemargin.models import Model
@@ -18,6 +19,8 @@ from largemargin.models import Model
 DEFAULT_FARS = (1e-2, 1e-3, 1e-4)
 MOST_PAIRED = 200_000
 _ROWS_PREDICTED = 4096
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -54,9 +57,8 @@ def embed(model: Model, samples: Samples) -> Tensor:
     weight = model.head.weight
     embeddings = torch.empty(len(samples), model.head.in_features)
     rows = ordered_rows(len(samples), model.image_format)
-    bar = tqdm(total=len(samples), desc="Embedding", delay=2, leave=False, disable=None)
-    with evaluating(model), bar:
-        batches = load_batches(samples, model.image_format, rows)
+    with evaluating(model), progress("Embedding", len(samples)) as bar:
+        batches = load_batches(samples, samples.levelled(model.image_format), rows)
         for batch_rows, (inputs, _) in zip(rows, batches, strict=True):
             embeddings[batch_rows] = model.embed(inputs.to(weight.device)).float().cpu()
             bar.update(len(batch_rows))
@@ -76,6 +78,7 @@ def evaluate(
     *,
     fars: Sequence[float] = DEFAULT_FARS,
     pairs: str | Path | None = None,
+    trained_on: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Score a model on labelled samples, whose classes it need not know.
 
@@ -83,7 +86,9 @@ def evaluate(
         model: A trained model.
         samples: Their classes are matched to the model's by name.
         fars: The false accept rates at which to report the true accept rate.
-        pairs: An LFW-style pairs file, to run its protocol too.
+        pairs: A file for `read_pairs`, to run its protocol too.
+        trained_on: The run's `RunFolder.data`, to leave out the samples that it was trained
+            on, and the pairs that have one.
 
     Returns:
         ``accuracy`` over the ``known_samples``; ``eer``, ``tar_at_far`` and ``recall_at_1`` over
@@ -91,14 +96,21 @@ def evaluate(
     """
     if not all(0 < far <= 1 for far in fars):
         raise ValueError(f"false accept rates must be above 0 and at most 1, got {list(fars)}")
-    samples = labelled(samples)
+    if pairs is None:
+        samples = labelled(samples)
+    trained = trained_rows(samples, trained_on)
     if pairs is not None:
-        listed = read_pairs(pairs)
-        first, second = listed.rows(list(samples.label_names), list(map(str, samples.names)))
+        first, second, same, folds = _fair_pairs(pairs, samples, trained)
+    if trained.all():
+        raise ValueError("the run was trained on all of these samples")
+    if trained.any():
+        _log.info("Leaving out %s samples that the run was trained on.", f"{trained.sum():,}")
+        samples = samples.select(~trained)
     embeddings = embed(model, samples)
     labels = torch.from_numpy(samples.relabelled(model.class_names).labels)
     known = labels != UNLABELLED
-    sizes = np.unique(samples.labels, return_counts=True)[1]
+    named = samples.labels != UNLABELLED  # Listed pairs need no labels.
+    sizes = np.unique(samples.labels[named], return_counts=True)[1]
     report: dict[str, Any] = {
         "samples": len(samples),
         "classes": len(sizes),
@@ -109,11 +121,13 @@ def evaluate(
         predicted = _classify(model, embeddings[known], k=1).classes[:, 0]
         report["accuracy"] = (predicted == labels[known]).double().mean().item()
     if len(sizes) > 1 and sizes.max() > 1 and len(samples) <= MOST_PAIRED:
-        compared = compare_all_pairs(embeddings.to(model.head.weight.device), samples.labels)
+        compared = compare_all_pairs(
+            embeddings[named].to(model.head.weight.device), samples.labels[named]
+        )
         report["eer"], report["recall_at_1"] = compared.roc.eer, compared.recall_at_1
         report["tar_at_far"] = {f"{far:g}": compared.roc.tar_at_far(far) for far in fars}
     if pairs is not None:
-        result = verify_pairs(embeddings[first], embeddings[second], listed.same, listed.folds)
+        result = verify_pairs(embeddings[first], embeddings[second], same, folds)
         report["pairs"] = {
             "count": len(first),
             "folds": len(result.fold_accuracies),
@@ -130,8 +144,26 @@ def labelled(samples: Samples) -> Samples:
     return samples.without_unlabelled("Leaving out samples without a class")
 
 
+def _fair_pairs(file: str | Path, samples: Samples, trained: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the pairs without a ``trained`` sample, as rows among the other samples."""
+    listed = read_pairs(file)
+    first, second = listed.rows(list(samples.label_names), list(map(str, samples.names)))
+    fair = ~(trained[first] | trained[second])
+    if not fair.all():
+        problem = (
+            f"{(~fair).sum():,} of the {len(fair):,} pairs have a sample that the run trained on"
+        )
+        if len(set(listed.folds[fair])) < 2 or len(set(listed.same[fair])) < 2:
+            raise ValueError(f"{problem}, which leaves too few. --split all scores them anyway.")
+        _log.warning("%s, and are left out.", problem)
+    rows = np.cumsum(~trained) - 1
+    return rows[first[fair]], rows[second[fair]], listed.same[fair], listed.folds[fair]
+
+
 def _classify(model: Model, embeddings: Tensor, k: int) -> Prediction:
-    with evaluating(model):
-        blocks = embeddings.split(_ROWS_PREDICTED)
-        parts = [model.head.predict(block.to(model.head.weight), k) for block in blocks]
+    parts = []
+    with evaluating(model), progress("Classifying", len(embeddings)) as bar:
+        for block in embeddings.split(_ROWS_PREDICTED):
+            parts.append(model.head.predict(block.to(model.head.weight), k))
+            bar.update(len(block))
     return Prediction(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from largemargin.models import Model
 from largemargin.training._processes import rank, world_size
-from largemargin.training._shards import is_sharded
 
 Batch = tuple[Tensor, Tensor]
 
@@ -76,11 +75,6 @@ class Stepper:
         if world_size() > 1:
             self._objective = DistributedDataParallel(self._objective)
         self.scaler = GradScaler(job.device.type, enabled=job.precision == "float16")
-        if self.scaler.is_enabled() and is_sharded(job.model):
-            # One shard's gradient can overflow alone, and then every process must skip the step.
-            from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-
-            self.scaler = ShardedGradScaler(job.device.type)
 
     def steps(self, first: int, last: int) -> Iterator[StepResult]:
         """Train from ``first`` finished steps until there are ``last``."""

@@ -2,31 +2,38 @@
 
 import math
 import signal
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from largemargin._files import write_json
+from largemargin._progress import progress
+from largemargin._signals import handling_stops
 from largemargin.plots import plot_features, save_figure
 from largemargin.stats import Stats
 from largemargin.training import _run_folder as files
 from largemargin.training._checkpoints import (
     load_checkpoint,
     own_state,
-    save_checkpoint,
+    save_tensors,
     save_weights,
+    snapshot,
 )
 from largemargin.training._health import Health, TrainingFailedError
 from largemargin.training._inference import evaluating, score_batches
-from largemargin.training._job import Job, Stepper, StepResult
-from largemargin.training._metrics import Row, append_metrics, read_metrics, rewind_metrics
+from largemargin.training._job import Batch, Job, Stepper, StepResult
+from largemargin.training._metrics import (
+    Row,
+    append_metrics,
+    metrics_until,
+    replace_last_row,
+    rewind_metrics,
+)
 from largemargin.training._processes import (
     average,
     on_first_process,
@@ -40,6 +47,7 @@ _LOG_STEPS = 25
 _CHECKPOINT_SECONDS = 30.0
 _SAVING_SHARE = 0.05  # A large model is saved less often, to stay within this share of the time.
 _PICTURE_BATCHES = 40
+_REPEAT_SECONDS = 1.0
 _UNTESTED: dict[str, Any] = {"test_samples": 0, "test_loss": None, "test_error": None}
 
 
@@ -49,6 +57,7 @@ def fit(job: Job, folder: RunFolder, *, stop_after: int | None = None) -> dict[s
     Args:
         job: The model and its recipe.
         folder: Receives metrics, checkpoints, weights, the summary and a picture of the features.
+            Nothing in it changes until a step has succeeded.
         stop_after: Pause once this many steps are finished. The run can be resumed.
 
     Returns:
@@ -56,14 +65,15 @@ def fit(job: Job, folder: RunFolder, *, stop_after: int | None = None) -> dict[s
 
     Raises:
         TrainingFailedError: Training diverged, collapsed or ended near chance.
+        FileExistsError: Another command is writing to the folder.
         KeyboardInterrupt: Ctrl-C or SIGTERM arrived, and a checkpoint has been written.
     """
     if stop_after is not None and stop_after < 1:
         raise ValueError(f"stop_after must be at least 1, got {stop_after}")
-    with torch.random.fork_rng(devices=[]):
+    with files.writing(folder), torch.random.fork_rng(devices=[]):
         loop = _Loop(job, folder)
-        with _deferred_interrupts() as interrupted:
-            loop.train(min(job.steps, stop_after or job.steps), interrupted)
+        with _deferred_interrupts(loop.interrupted):
+            loop.train(min(job.steps, stop_after or job.steps))
         return loop.finish()
 
 
@@ -75,35 +85,34 @@ class _Loop:
         self.checkpoint, self.metrics = folder.path / files.CHECKPOINT, folder.path / files.METRICS
         self.step, self.began = 0, time.monotonic()
         self.score: Row | None = None
-        if self.checkpoint.exists():
+        self.interrupted = threading.Event()
+        self.first_checkpoint: dict[str, torch.Tensor] | None = None
+        if not files.is_planned(folder) and self.checkpoint.exists():
             self.step, seconds = load_checkpoint(self.checkpoint, *self.state)
             self.began -= seconds
-        elif (folder.path / files.WEIGHTS).exists():
+        elif not files.is_planned(folder) and (folder.path / files.WEIGHTS).exists():
             raise FileNotFoundError(f"{folder.path} cannot resume without {files.CHECKPOINT}")
+        else:
+            self.first_checkpoint = snapshot(*self.state, 0, 0.0)
         self.saved_step, self.next_save = self.step, time.monotonic() + _CHECKPOINT_SECONDS
-        on_first_process(self._rewind)
-        if self.step == 0:
-            self._save()
-        self.health = Health(job, read_metrics(self.metrics))
+        self.health = Health(job, metrics_until(self.metrics, self.step))
 
-    def train(self, last: int, interrupted: threading.Event) -> None:
-        pending = []
-        bar = tqdm(
-            desc="Training",
-            total=last,
-            initial=self.step,
-            unit="step",
-            disable=rank() > 0,
-            mininterval=0.2 if sys.stderr.isatty() else 10,  # A log file keeps every update.
-        )
+    def train(self, last: int) -> None:
+        pending, interrupted, first = [], self.interrupted, self.step
+        if first >= last:
+            self._begin()
         shown: dict[str, str] = {}
-        with bar:
-            for result in self.stepper.steps(self.step, last):
+        with progress("Training", max(last, first), "step", initial=first, delay=0) as bar:
+            for result in self.stepper.steps(first, last):
+                if self.step == first:
+                    self._begin()
                 self.step = result.step
                 pending.append(result)
-                bar.update()
+                if not interrupted.is_set():  # The signal may have ended whoever reads the bar.
+                    bar.update()
                 # Several processes can only stop at a step at which they all confer.
-                urgent = interrupted.is_set() and world_size() == 1
+                alone = world_size() == 1
+                urgent = interrupted.is_set() and alone
                 saves = self.step == last or self.step % (self.job.checkpoint_interval or last) == 0
                 if self.step % _LOG_STEPS and not (urgent or saves or self._tests()):
                     continue
@@ -115,7 +124,7 @@ class _Loop:
                 if "test_error" in row:
                     shown["test_error"] = f"{row['test_error']:.2%}"
                 bar.set_postfix(shown, refresh=False)
-                if stop:
+                if stop or (alone and interrupted.is_set() and self.saved_step == self.step):
                     raise KeyboardInterrupt(
                         f"saved step {self.saved_step}. Continue with --resume."
                     )
@@ -144,10 +153,21 @@ class _Loop:
         due = self.step % interval == 0 or self.step == self.job.steps
         return due and self.job.test_batches is not None
 
-    def _test(self) -> Row:
+    def _test(self, *, saves: bool = False) -> Row:
+        """With ``saves``, a signal need not wait for the test's end to get its checkpoint."""
         assert self.job.test_batches is not None
         share_buffers(self.job.model)
-        return score_batches(self.job.model, self.job.test_batches())
+
+        def watched(batches: Iterable[Batch]) -> Iterator[Batch]:
+            with progress("Testing", None) as bar:
+                for batch in batches:
+                    if not self.interrupted.is_set():
+                        bar.update(len(batch[1]))
+                    elif saves and self.saved_step < self.step and self._weights_are_finite():
+                        self._save()
+                    yield batch
+
+        return score_batches(self.job.model, watched(self.job.test_batches()))
 
     def _log(self, results: list[StepResult], save: bool) -> Row:
         """Check and write the steps since the last call, and return the last one's row."""
@@ -155,16 +175,19 @@ class _Loop:
         problem = self.health.diagnose(rows)
         if save and not problem and not self._weights_are_finite():
             problem = self.health.divergence("the weights stopped being finite", rows[-1])
-        if not problem and self._tests():
-            self.score = self._test()
-            rows[-1] |= {name: self.score[name] for name in ("test_loss", "test_error")}
+        tests = not problem and self._tests()
         if rank() == 0:
-            append_metrics(self.metrics, rows, durable=save)
+            append_metrics(self.metrics, rows, durable=save or tests)
+        if tests:
+            self.score = self._test(saves=world_size() == 1 and not self.health.suspicious)
+            rows[-1] |= {name: self.score[name] for name in ("test_loss", "test_error")}
+            if rank() == 0:
+                replace_last_row(self.metrics, rows[-1])
         if problem:
             raise TrainingFailedError(
                 f"{problem} {self.checkpoint} still holds step {self.saved_step}."
             )
-        if save and not self.health.suspicious:
+        if save and not self.health.suspicious and self.saved_step < self.step:
             self._save()
         return rows[-1]
 
@@ -184,9 +207,16 @@ class _Loop:
 
     def _save(self) -> None:
         start = time.monotonic()
-        save_checkpoint(self.checkpoint, *self.state, self.step, start - self.began)
+        save_tensors(self.checkpoint, snapshot(*self.state, self.step, start - self.began))
         wait = max(_CHECKPOINT_SECONDS, (time.monotonic() - start) / _SAVING_SHARE)
         self.saved_step, self.next_save = self.step, time.monotonic() + wait
+
+    def _begin(self) -> None:
+        files.begin(self.folder)
+        on_first_process(self._rewind)
+        if self.first_checkpoint is not None:
+            save_tensors(self.checkpoint, self.first_checkpoint)
+            self.first_checkpoint = None
 
     def _rewind(self) -> None:
         rewind_metrics(self.metrics, self.step)
@@ -207,21 +237,18 @@ class _Loop:
 
 
 @contextmanager
-def _deferred_interrupts() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a flag, as half a step cannot be saved. A second one acts."""
-    interrupted = threading.Event()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+def _deferred_interrupts(interrupted: threading.Event) -> Iterator[None]:
+    """Turn the signals that end a job into a flag, as half a step cannot be saved."""
+    first = math.inf
 
-    def handle(_number: int, _frame: object) -> None:
-        # torchrun repeats the terminal's signal, so there a second one is no sign of impatience.
-        if interrupted.is_set() and world_size() == 1:
+    def handle(number: int) -> None:
+        nonlocal first
+        # Launchers pass on a signal that arrived already. Only a later Ctrl-C is impatience.
+        again = number == signal.SIGINT and time.monotonic() - first > _REPEAT_SECONDS
+        if again and world_size() == 1:
             raise KeyboardInterrupt
+        first = min(first, time.monotonic())
         interrupted.set()
 
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield interrupted
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with handling_stops(handle):
+        yield

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from largemargin.data import ImageFormat, Samples, Splits, load_splits, some_of
+from largemargin.data import ImageFormat, Samples, Splits, load_splits, reload_splits
 from largemargin.models import Model, timm_config
 from largemargin.training._job import Job
 from largemargin.training._loop import fit
@@ -20,7 +20,7 @@ from largemargin.training._processes import (
     world_size,
 )
 from largemargin.training._recipe import build_job, build_model, initialize_from
-from largemargin.training._run_folder import CHECKPOINT, RunFolder
+from largemargin.training._run_folder import CHECKPOINT, RunFolder, check_idle
 from largemargin.training._settings import (
     Settings,
     resolve_embedding,
@@ -67,13 +67,12 @@ def train(
                 "torchrun --nproc-per-node N -m largemargin train DATA --out RUN --sharded"
             )
         on_first_process(lambda: RunFolder.check_free(out, overwrite=overwrite))
-        splits = _load(data, test_data, settings)
-        settings, inputs = _resolve(replace(settings, margin_options=options), splits.train, place)
+        settings, splits = _load(data, test_data, replace(settings, margin_options=options), place)
+        inputs = splits.image_format or splits.train.inputs.shape[1]
         settings = resolve_embedding(settings, inputs)
         model = build_model(settings, inputs, splits.train.class_names, download=True)
         job = _prepare(model, settings, splits, place, workers)
-        # Only now, so that a mistake in the data or the settings costs no earlier run.
-        folder = RunFolder.create(
+        folder = RunFolder.plan(
             out,
             kind=KIND,
             settings={**asdict(settings), "in_features": None if model.image_format else inputs},
@@ -105,11 +104,9 @@ def resume(
     """
     settings, place = saved_settings(folder), resolve_device(device)
     assert folder.data is not None
-    data = data or folder.data["path"]
     with process_group(place):
-        splits = _load(data, test_data or folder.data["test_path"], settings)
-        if any(splits.record[key] != folder.data[key] for key in ("fingerprint", "test_fraction")):
-            raise ValueError(f"{data} is not the data that {folder.path} was started on")
+        on_first_process(lambda: check_idle(folder.path))
+        splits = reload_splits(folder.data, data, test_data)
         model = rebuild_model(folder, download=not (folder.path / CHECKPOINT).exists())
         return fit(_prepare(model, settings, splits, place, workers), folder, stop_after=stop_after)
 
@@ -128,19 +125,34 @@ def rebuild_model(folder: RunFolder, *, download: bool = False) -> Model:
     return build_model(saved_settings(folder), inputs, folder.class_names, download=download)
 
 
-def _load(data: str | Path, test_data: str | Path | None, settings: Settings) -> Splits:
-    fraction, seed = settings.test_fraction, settings.split_seed
-    return load_splits(data, test_data=test_data, test_fraction=fraction, split_seed=seed)
+def _load(
+    data: str | Path, test_data: str | Path | None, settings: Settings, device: torch.device
+) -> tuple[Settings, Splits]:
+    """Open the data, and fill in every open setting from it."""
+
+    def choose_format(samples: Samples) -> ImageFormat | None:
+        nonlocal settings
+        settings, image_format = _resolve_inputs(settings, samples, device)
+        resolve_schedule(settings, len(samples))  # Any mistake shows before the long pass.
+        return image_format
+
+    splits = load_splits(
+        data,
+        test_data=test_data,
+        test_fraction=settings.test_fraction,
+        split_seed=settings.split_seed,
+        choose_format=choose_format,
+    )
+    return resolve_schedule(settings, len(splits.train)), splits
 
 
-def _resolve(
+def _resolve_inputs(
     settings: Settings, samples: Samples, device: torch.device
-) -> tuple[Settings, ImageFormat | int]:
-    """Fill in every open setting, and return the format or width of the model's inputs too."""
+) -> tuple[Settings, ImageFormat | None]:
     natural = samples.natural_format()
-    settings = resolve_schedule(resolve_inputs(settings, natural, device), len(samples))
+    settings = resolve_inputs(settings, natural, device)
     if natural is None:
-        return settings.with_defaults(precision="float32"), samples.inputs.shape[1]
+        return settings.with_defaults(precision="float32"), None
     if settings.uses_timm:
         published_size = tuple(timm_config(str(settings.backbone)).input_size[1:])
         settings = settings.with_defaults(image_size=published_size)
@@ -152,17 +164,10 @@ def _resolve(
 def _prepare(
     model: Model, settings: Settings, splits: Splits, device: torch.device, workers: int | None
 ) -> Job:
-    train = splits.train.prepared(model.image_format)
-    test = splits.test.prepared(model.image_format) if splits.test else None
+    train, test = splits.train, splits.test
     initialize_from(model, settings, train)
     if test:  # Test data of another kind or width should fail now, not after training.
         model.preprocess(test.read([0], model.image_format))
-    shape = model.image_format.shape if model.image_format else train.inputs.shape[1:]
-    _log.info(
-        "%s training and %s test samples of %s, in %s classes: %s.",
-        *(f"{len(train):,}", f"{len(test or ()):,}", " x ".join(map(str, shape))),
-        *(f"{len(train.class_names):,}", some_of(train.class_names)),
-    )
     _log.info(
         "Backbone %s with %s, %s steps of %s, on %s in %s.",
         *(settings.backbone, "softmax" if settings.margin == "softmax" else model.head.margin),

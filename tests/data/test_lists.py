@@ -1,4 +1,5 @@
 import pytest
+from PIL import Image
 
 from largemargin.training import load_samples, load_splits
 
@@ -8,9 +9,9 @@ LABELS = ["tabby cat", "tabby cat", "dog"]
 
 @pytest.fixture
 def write_list(tmp_path):
-    for name in [*NAMES, "b/x,y.png"]:
+    for shade, name in enumerate([*NAMES, "b/x,y.png"]):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
+        Image.new("L", (2, 2), shade).save(tmp_path / name)
 
     def write(text, encoding="utf-8"):
         (tmp_path / "list.csv").write_bytes(text.encode(encoding))
@@ -108,7 +109,7 @@ def test_repeated_row_cannot_land_in_both_splits(write_list):
         ("path,label\na/1.png,dog,big\n", "line 2 has more cells than the header"),
         ("a/1.png,Cat\nb/é.png,cat\n", "'Cat' and 'cat' look like one class"),
         ("a/1.png,1.0\nb/é.png,1\n", "look like one class"),
-        ("path,label,split\na/1.png,a,dev\n", "line 2: the split must be"),
+        ("path,label,split\na/1.png,a,extra\n", "line 2: the split must be"),
     ],
 )
 def test_ambiguous_or_wrong_lists_name_the_cause(write_list, text, message):
@@ -118,4 +119,4 @@ def test_ambiguous_or_wrong_lists_name_the_cause(write_list, text, message):
 
 def test_other_encodings_are_refused_by_name(write_list):
     with pytest.raises(ValueError, match="not UTF-8"):
-        load_samples(write_list("b/é.png,b\n", "utf-16"))
+        load_samples(write_list("b/é.png,b\n", "cp1252"))

@@ -37,7 +37,7 @@ def test_a_class_is_the_first_folder_that_holds_images(tmp_path):
 @pytest.mark.parametrize("test", ["test", "Val"])
 def test_test_folder_is_used_and_matched_by_name(tmp_path, test, caplog):
     write_images(tmp_path / "Train", ["a", "b", "c"], count=3)
-    write_images(tmp_path / test, ["c", "new"], count=2)
+    write_images(tmp_path / test, ["c", "new"], count=2, seed=1)
 
     splits = load_splits(tmp_path)
 

@@ -18,7 +18,7 @@ def idx(array):
 def mnist(tmp_path):
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(IMAGES)))
     (tmp_path / "train-labels-idx1-ubyte").write_bytes(idx(LABELS))
-    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(idx(IMAGES[:1]))
+    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(idx(IMAGES[:1] + 1))
     (tmp_path / "t10k-labels.idx1-ubyte").write_bytes(idx(LABELS[:1]))
     return tmp_path
 
@@ -59,7 +59,7 @@ def test_bad_idx_files_are_refused(mnist, name, content, message):
 def test_cifar_records_are_a_label_and_three_planes(tmp_path, train, test, names, coarse):
     red, blue = bytes([255] * 1024 + [0] * 2048), bytes([0] * 2048 + [255] * 1024)
     (tmp_path / train).write_bytes(coarse + b"\0" + red + coarse + b"\1" + blue)
-    (tmp_path / test).write_bytes(coarse + b"\1" + blue)
+    (tmp_path / test).write_bytes(coarse + b"\1" + b"\1" + blue[1:])
     (tmp_path / names).write_text("rose\nocean\n\n")
 
     splits = load_splits(tmp_path)
