@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -51,6 +52,9 @@ def process_group(device: torch.device) -> Iterator[None]:
     if "LOCAL_RANK" not in os.environ or _joined():
         yield
         return
+    # Imported later, as optimisers do, it would keep the group in its functions' default arguments.
+    # The group's threads would then outlive it, and now and then abort the process as it exits.
+    import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield
