@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from largemargin import AdaFace, ArcFace, InverseDecay, LSoftmax, MarginHead
 from largemargin.functional import margin_cross_entropy
-from largemargin.ops import rivals
+from largemargin.ops.rivals import op
 
 DECAY = LSoftmax(4, InverseDecay(8, 0.5, 1))
 
@@ -112,10 +112,10 @@ def test_an_eval_head_exports_with_any_batch_size():
 @pytest.mark.parametrize("backend", ["blocked", "triton"], indirect=True)
 def test_the_registered_op_describes_itself_truly(backend):
     tensors = (torch.randn(5, 4), torch.randn(12, 4), torch.randint(6, (2, 5)), torch.rand(6))
-    arguments = (*tensors, backend, True, 2, torch.float32, 2**20, True)
+    arguments = (*tensors, backend, 8.0, True, 2, -100, True, torch.float32, 2**20, True)
 
     results = torch.library.opcheck(
-        rivals._forward_op, arguments, test_utils=("test_schema", "test_faketensor")
+        op._forward_op, arguments, test_utils=("test_schema", "test_faketensor")
     )
 
     assert set(results.values()) == {"SUCCESS"}

@@ -16,7 +16,7 @@ from support import (
 
 from largemargin import ArcFace, CosFace, LSoftmax, MarginHead, SphereFace
 from largemargin.functional import margin_cross_entropy
-from largemargin.ops import blocked
+from largemargin.ops.rivals import blocked
 
 PURE, ARC = LSoftmax(4, anneal=0), ArcFace(0.5, scale=4)
 AXES, TRIO_WEIGHT = [(1, 0), (0, 1)], [(1, 0), (0, 1), (-1, 0)]

@@ -158,7 +158,7 @@ def test_a_head_copies_and_pickles_in_mid_training():
 
 
 def test_a_head_prints_what_differs_from_the_defaults():
-    assert repr(MarginHead(4, 3, ArcFace(0.3, warmup_steps=9), sub_centers=2)) == (
+    assert repr(MarginHead(4, 3, ArcFace(0.3, 64, warmup_steps=9), sub_centers=2)) == (
         "MarginHead(in_features=4, num_classes=3, margin=ArcFace(m=0.3, scale=64.0, "
         "easy_margin=False, warmup_steps=9), sub_centers=2)"
     )

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import assert_all_near, assert_near, batch_for, head_with, with_grads
 
 from largemargin import ArcFace, LSoftmax, MarginHead
-from largemargin._sampling import sample_classes
+from largemargin._core.sample import sample_classes
 
 
 @given(classes=st.integers(2, 60), data=st.data())
@@ -50,7 +50,7 @@ def test_a_sampled_step_is_a_whole_step_on_the_sample(margin, sparse, backend):
 
 
 def test_evaluation_uses_every_class():
-    head = MarginHead(6, 100, ArcFace(), sample_rate=0.1, sparse=True).eval()
+    head = MarginHead(6, 100, ArcFace(scale=64), sample_rate=0.1, sparse=True).eval()
     x, labels = batch_for(head)
 
-    assert_near(head(x, labels), head_with(head.weight, ArcFace())(x, labels))
+    assert_near(head(x, labels), head_with(head.weight, ArcFace(scale=64))(x, labels))

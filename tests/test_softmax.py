@@ -8,18 +8,21 @@ from hypothesis import strategies as st
 from support import assert_all_near, assert_near, with_grads
 
 from largemargin import softmax, softmax_cross_entropy
-from largemargin.ops import fused_softmax
+from largemargin.ops.softmax import op
 
 INF = torch.inf
 
 
-@pytest.fixture(params=["plain", "large", "triton"])
+@pytest.fixture(params=["plain", "large", "triton", "mended"])
 def route(request, monkeypatch):
     if request.param == "large":
-        monkeypatch.setattr(fused_softmax, "_LARGE_CPU_ELEMENTS", 1)
+        monkeypatch.setattr(op, "_LARGE_CPU_ELEMENTS", 1)
     if request.param == "triton":
+        for shape in ("_LONG_ROWS", "_STRIDED_ROWS"):
+            monkeypatch.setattr(op, shape, (1, 1))
+    if request.param in ("triton", "mended"):
         request.getfixturevalue("triton_device")
-        monkeypatch.setattr(fused_softmax, "suits_triton", lambda x: x.dtype != torch.float64)
+        monkeypatch.setattr(op, "suits_triton", lambda x: x.dtype != torch.float64)
     return request.param
 
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from largemargin import distributed, functional, optim
-    from largemargin._softmax import softmax, softmax_cross_entropy
     from largemargin.annealing import InverseDecay, SelfPaced
     from largemargin.distributed import ShardedMarginHead
+    from largemargin.functional import softmax, softmax_cross_entropy
     from largemargin.head import MarginHead
     from largemargin.margins import (
         AdaFace,
@@ -55,8 +55,8 @@ _HOMES = {
     "SelfPaced": "annealing",
     "ShardedMarginHead": "distributed",
     "load_run": "runs",
-    "softmax": "_softmax",
-    "softmax_cross_entropy": "_softmax",
+    "softmax": "functional",
+    "softmax_cross_entropy": "functional",
 }
 
 

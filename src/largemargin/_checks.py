@@ -7,6 +7,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from largemargin._torch import assert_on_device, can_read
+
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -102,25 +104,11 @@ def check_range(name: str, values: Tensor, maximum: int, note: str = "") -> None
         return
     expected = f"{name} must be in the range [0, {maximum}]{note}"
     if not can_read(values):
-        torch._assert_async(((values >= 0) & (values <= maximum)).all(), expected)
+        assert_on_device(((values >= 0) & (values <= maximum)).all(), expected)
         return
     for value in (bound.item() for bound in torch.aminmax(values)):
         if not 0 <= value <= maximum:
             raise ValueError(f"{expected}, got {value}.")
-
-
-def can_read(tensor: Tensor) -> bool:
-    """Whether Python may look at the values: not when that would stall a GPU or break a graph."""
-    return not (tensor.is_cuda or tensor.is_meta or is_recording())
-
-
-def is_recording() -> bool:
-    """Whether a compiler, a tracer or `torch.func` is watching, and wants no shortcuts taken."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
 
 
 def _kind(value: object) -> str:

@@ -1,8 +1,9 @@
-"""Schedules for lambda, the weight of the plain logit in L-Softmax's blend.
+"""Schedules for lambda, the weight of the plain logit in the label's blend.
 
 The target logit is ``plain + alpha * (margined - plain)``, where ``alpha = 1 / (1 + lambda)``.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -58,19 +59,36 @@ class SelfPaced:
 
         alpha = max(0, (C p - 1) / (C - 1)) / (1 + minimum)
 
-    At chance level this is plain softmax, so collapsing features switch the margin off. The
-    rule has no state, and ``alpha`` is a constant to autograd. It is not from the paper.
+    At chance level this is plain softmax, so collapsing features switch the margin off. ``alpha``
+    is also held so low that the label's logit falls by at most ``max(0, log(p / (1 - p))) + cap``,
+    however long the features are. The rule has no state, and ``alpha`` is a constant to autograd.
+    It is not from the paper.
 
     Args:
         minimum: Lambda for a row that the model is sure of.
+        cap: How far the margin may push the label's logit below its rivals; ``math.inf`` for
+            no limit.
     """
 
-    minimum: float = 5
+    minimum: float = 15
+    cap: float = 2
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "minimum", check_number("minimum", self.minimum))
+        if self.cap != math.inf:
+            object.__setattr__(self, "cap", check_number("cap", self.cap, above=True))
 
-    def alpha(self, log_odds: Tensor, num_classes: int) -> Tensor:
-        """Return each row's ``alpha`` from its margin-free ``log(p / (1 - p))``."""
-        above_chance = (log_odds.detach().sigmoid() - 1 / num_classes).relu()
-        return above_chance * (num_classes / (num_classes - 1) / (1 + self.minimum))
+    def alpha(self, log_odds: Tensor, num_classes: int, fall: Tensor | None = None) -> Tensor:
+        """Return each row's ``alpha``.
+
+        Args:
+            log_odds: The margin-free ``log(p / (1 - p))``.
+            num_classes: ``C``.
+            fall: How far the whole margin lowers the label's logit. Without it there is no cap.
+        """
+        log_odds = log_odds.detach()
+        above_chance = log_odds.sigmoid().sub_(1 / num_classes).relu_()
+        alpha = above_chance.mul_(num_classes / (num_classes - 1) / (1 + self.minimum))
+        if fall is None or self.cap == math.inf:
+            return alpha
+        return alpha.minimum(log_odds.relu().add_(self.cap).div_(fall.detach().abs()))

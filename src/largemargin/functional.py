@@ -1,14 +1,16 @@
-"""Stateless forms of `MarginHead`, for code that keeps its own weight and step count."""
+"""Stateless forms of `MarginHead`, and the softmax layer along any axis."""
 
 import torch
 from torch import Tensor
 
-from largemargin._batch import Mix
-from largemargin._checks import check_floating, check_integer
-from largemargin._forward import fused_loss, labelled_logits, unlabelled_logits
-from largemargin._options import Options, Progress, checked_class_sizes
-from largemargin._softmax import softmax, softmax_cross_entropy
+from largemargin import _checks
+from largemargin._core import call
+from largemargin._core.batch import Mix, all_labels_count, read_labels
+from largemargin._core.options import Options, checked_options, class_sizes
+from largemargin._core.tail import State
 from largemargin.margins import LSoftmax, Margin
+from largemargin.ops.precision import without_autocast
+from largemargin.ops.softmax.op import probabilities, surprise
 
 __all__ = ["margin_cross_entropy", "margin_logits", "softmax", "softmax_cross_entropy"]
 
@@ -47,20 +49,20 @@ def margin_cross_entropy(
             not changed. Begin with ``margin.initial_state()`` and move on by ``next_state``.
         training: False gives a head's behaviour in eval mode.
     """
-    options = Options(
+    options = checked_options(
         margin,
         _count_classes(weight, sub_centers),
-        sub_centers,
-        class_weight,
-        ignore_index,
-        reduction,
-        label_smoothing,
-        backend,
-        memory_budget,
+        sub_centers=sub_centers,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        backend=backend,
+        memory_budget=memory_budget,
     )
-    options.check()
-    progress = _progress(options, weight.device, step, state, training)
-    return fused_loss(features, weight, labels, mix, options, progress).value
+    given = _state(options, weight.device, step, state, training)._replace(
+        class_weight=class_weight
+    )
+    return call.loss(features, weight, labels, mix, options, given).value
 
 
 def margin_logits(
@@ -79,17 +81,71 @@ def margin_logits(
 
     The arguments are those of `margin_cross_entropy`.
     """
-    options = Options(margin, _count_classes(weight, sub_centers), sub_centers, None, ignore_index)
-    options.check()
+    classes = _count_classes(weight, sub_centers)
+    options = checked_options(margin, classes, sub_centers=sub_centers, ignore_index=ignore_index)
     if labels is None:
-        return unlabelled_logits(features, weight, options)
-    progress = _progress(options, weight.device, step, state, training)
-    return labelled_logits(features, weight, labels, options, progress).value
+        return call.unlabelled_logits(features, weight, options)
+    given = _state(options, weight.device, step, state, training)
+    return call.labelled_logits(features, weight, labels, options, given).value
+
+
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """Return ``exp(x) / exp(x).sum(dim)``, safe for large and ``-inf`` inputs.
+
+    Unlike ``torch.softmax``, a slice that is all ``-inf`` gives zeros, with a zero gradient.
+
+    Example:
+        >>> softmax(torch.tensor([[1000.0, 1000.0], [-torch.inf, -torch.inf]]), dim=1)
+        tensor([[0.5000, 0.5000],
+                [0.0000, 0.0000]])
+    """
+    dim = _check_axis("x", x, dim)
+    return probabilities(x, dim) if x.numel() else x.softmax(dim)
+
+
+def softmax_cross_entropy(
+    logits: Tensor, labels: Tensor, dim: int = 1, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """Return ``-log(softmax(logits, dim))`` at the labels, in float32 or better.
+
+    Args:
+        logits: Any shape, with the classes along ``dim``.
+        labels: Integers, shaped like ``logits`` without ``dim``.
+        dim: The class axis.
+        ignore_index: The label of positions that do not count.
+        reduction: ``"mean"`` over the counted positions (0 if there are none), ``"sum"`` or
+            ``"none"``. Caffe's FULL and BATCH_SIZE are the sum over ``labels.numel()`` and
+            over ``math.prod(logits.shape[:dim])``.
+    """
+    dim = _check_axis("logits", logits, dim)
+    _checks.check_reduction(reduction)
+    if logits.shape[dim] == 0:
+        raise ValueError(f"logits must have a class along dim {dim}, got {tuple(logits.shape)}.")
+    shape = (*logits.shape[:dim], *logits.shape[dim + 1 :])
+    _checks.check_labels("labels", labels, shape, "logits", logits)
+    labels, classes = labels.long(), logits.shape[dim]
+    all_count = all_labels_count(labels, classes, ignore_index)
+    counted, safe = (None, labels) if all_count else read_labels(labels, classes, ignore_index)
+    with without_autocast(logits):
+        losses = surprise(logits, safe, dim)
+        if counted is not None:
+            losses = torch.where(counted, losses, 0)
+        if reduction == "none":
+            return losses
+        count = labels.numel() if counted is None else counted.sum().clamp_min(1)
+        return losses.sum() if reduction == "sum" else losses.sum() / count
+
+
+def _check_axis(name: str, x: Tensor, dim: int) -> int:
+    _checks.check_floating(name, x)
+    if not -x.ndim <= _checks.check_integer("dim", dim) < x.ndim:
+        raise ValueError(f"dim must be an axis of {name}, of shape {tuple(x.shape)}, got {dim}.")
+    return dim % x.ndim
 
 
 def _count_classes(weight: Tensor, sub_centers: int) -> int:
-    check_floating("weight", weight)
-    check_integer("sub_centers", sub_centers, minimum=1)
+    _checks.check_floating("weight", weight)
+    _checks.check_integer("sub_centers", sub_centers, minimum=1)
     if weight.ndim != 2 or weight.shape[0] % sub_centers or weight.shape[0] < 2 * sub_centers:
         raise ValueError(
             f"weight must have shape (C * {sub_centers}, D) for C >= 2 classes, "
@@ -98,19 +154,19 @@ def _count_classes(weight: Tensor, sub_centers: int) -> int:
     return weight.shape[0] // sub_centers
 
 
-def _progress(
+def _state(
     options: Options,
     device: torch.device,
     step: int | Tensor | None,
     state: Tensor | None,
     training: bool,
-) -> Progress:
+) -> State:
     margin = options.margin
-    if step is None and training and margin._needs_step():
+    if step is None and training and margin.needs_step:
         raise ValueError(f"step is required, because {margin} follows a schedule.")
     if step is not None and not isinstance(step, Tensor):
-        step = torch.full((), check_integer("step", step, minimum=0), device=device)
+        step = torch.full((), _checks.check_integer("step", step, minimum=0), device=device)
     if state is None and margin.initial_state() is not None:
         raise ValueError(f"state is required by {margin}. Begin with margin.initial_state().")
-    sizes = checked_class_sizes(margin, options.num_classes)
-    return Progress(training, step, state, {name: size.to(device) for name, size in sizes.items()})
+    sizes = {name: size.to(device) for name, size in class_sizes(options).items()}
+    return State(training, step if training else None, state, None, sizes)

@@ -5,19 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from largemargin._batch import Mix, flatten_batch, flatten_features, read_labels
-from largemargin._forward import (
-    Prediction,
-    as_prediction,
-    find_top_classes,
-    fused_loss,
-    labelled_logits,
-    unlabelled_logits,
+from largemargin._core import call
+from largemargin._core.batch import (
+    Mix,
+    all_labels_count,
+    flatten_batch,
+    flatten_features,
+    read_labels,
 )
-from largemargin._head_base import DEFAULT_MARGIN, HeadBase
-from largemargin._scores import nearest_centre
+from largemargin._core.call import Prediction
+from largemargin._core.module import DEFAULT_MARGIN, HeadBase
+from largemargin._core.options import spec_for
 from largemargin.margins import Margin
-from largemargin.ops.spec import gather_rows, without_autocast
+from largemargin.ops.precision import without_autocast, working_dtype
+from largemargin.ops.rivals.geometry import label_rows
 
 __all__ = ["MarginHead", "Prediction"]
 
@@ -27,8 +28,8 @@ _VOTING_ROWS = 8192
 class MarginHead(HeadBase):
     """A bias-free linear classifier with a margin, fused with its cross-entropy.
 
-    ``head(x, y)`` equals ``F.cross_entropy(head.logits(x, y), y)``, but never builds the
-    ``(B, C)`` logits.
+    ``head(x, y)`` equals ``F.cross_entropy(head.logits(x, y), y)``, but holds no more of the
+    ``(B, C)`` logits than ``memory_budget`` allows.
 
     Args:
         in_features: The width ``D`` of the features.
@@ -51,6 +52,8 @@ class MarginHead(HeadBase):
     Attributes:
         weight: ``(C * sub_centers, D)``, laid out like ``nn.Linear``'s; a class's rows adjoin.
         step: Backward passes so far, counted while the margin has a schedule or statistics.
+        margin: The margin, which may be assigned. One of the same kind keeps the running
+            statistics, and a new schedule starts from its beginning.
         margin_state: The margin's running statistics, or None.
 
     Example:
@@ -76,10 +79,10 @@ class MarginHead(HeadBase):
             if mix is not None:
                 raise ValueError("labels are required with mix.")
             return self.logits(features)
-        weight, progress = self._whole_weight(), self._progress()
-        options, sampling = self._options(), self._sampling()
-        outcome = fused_loss(features, weight, labels, mix, options, progress, sampling)
-        return self._finish(outcome, progress)
+        weight, seen = self._whole_weight(), self._see()
+        return self._finish(
+            call.loss(features, weight, labels, mix, seen.options, seen.state), seen
+        )
 
     def logits(self, features: Tensor, labels: Tensor | None = None) -> Tensor:
         """Return the logits ``(..., C)``.
@@ -87,18 +90,18 @@ class MarginHead(HeadBase):
         With labels, each label's logit has the margin, and the result is float32 or better.
         Without, there is no margin, and the dtype follows autocast as ``nn.Linear``'s does.
         """
-        weight, options = self._whole_weight(), self._options()
+        weight = self._whole_weight()
         if labels is None:
-            return unlabelled_logits(features, weight, options)
-        progress = self._progress()
-        return self._finish(labelled_logits(features, weight, labels, options, progress), progress)
+            return call.unlabelled_logits(features, weight, self._options)
+        seen = self._see()
+        outcome = call.labelled_logits(features, weight, labels, seen.options, seen.state)
+        return self._finish(outcome, seen)
 
     def predict(self, features: Tensor, k: int = 1) -> Prediction:
         """Return the ``k`` likeliest classes and their probabilities, without the whole logits."""
-        weight, options = self._whole_weight(), self._options()
-        rows = flatten_features(features, weight)
-        top = find_top_classes(rows, weight, k, options, options.spec(features, weight))
-        return as_prediction(top, features)
+        weight, k = self._whole_weight(), call.check_k(k, self.num_classes)
+        rows, spec = flatten_features(features, weight), spec_for(self._options, features, weight)
+        return call.as_prediction(call.find_top_classes(rows, weight, k, spec), features)
 
     @classmethod
     def from_linear(
@@ -132,15 +135,15 @@ class MarginHead(HeadBase):
         """
         weight, count = self._whole_weight(), self.sub_centers
         batch = flatten_batch(features, weight, labels, None)
+        all_labels_count(batch.labels, self.num_classes, self.ignore_index)
         read = read_labels(batch.labels, self.num_classes, self.ignore_index)
-        votes = read.safe.new_zeros(self.num_classes, count)
-        parts = (tensor.split(_VOTING_ROWS) for tensor in (batch.features, read.safe, read.counted))
+        votes = batch.labels.new_zeros(self.num_classes, count)
+        spec, work = spec_for(self._options, features, weight), working_dtype(features, weight)
+        parts = (tensor.split(_VOTING_ROWS) for tensor in (batch.features, *read))
         with without_autocast(weight):
-            for rows, classes, counted in zip(*parts, strict=True):
-                centres = gather_rows(weight, classes, count).to(rows.dtype)
-                centres = centres.view(len(rows), count, self.in_features)
-                nearest = nearest_centre(rows, centres, self.margin)
-                votes.index_put_((classes, nearest), counted.long(), accumulate=True)
+            for rows, counted, classes in zip(*parts, strict=True):
+                nearest = label_rows(rows.to(work), weight, classes, spec)
+                votes.view(-1).index_add_(0, nearest, counted.long())
         absent = (votes.sum(1) == 0).nonzero().flatten()
         if len(absent):
             raise ValueError(
@@ -166,7 +169,7 @@ class MarginHead(HeadBase):
 
     def _whole_weight(self) -> Tensor:
         """The weight, gathered if ``fully_shard`` has split it and its forward is not running."""
-        weight: Any = self.weight
+        weight: Any = self._checked_weight()
         if not hasattr(weight, "full_tensor"):
             return weight
         from torch.distributed.tensor import Partial

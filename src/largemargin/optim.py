@@ -15,7 +15,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from largemargin._checks import check_number
+from largemargin._torch import can_read, sparse_parts
 from largemargin.distributed._wrappers import ranks_of
+from largemargin.ops.rows import total_by_index
 
 __all__ = ["SparseAdamW", "SparseSGD", "clip_grad_norm_"]
 
@@ -43,9 +45,13 @@ class _RowOptimizer(Optimizer, ABC):
         return loss
 
     def _update_rows(self, parameter: Tensor, state: _State, group: dict[str, Any]) -> None:
-        rows, values = _distinct_rows(parameter)
+        rows, values = _rows_of(parameter)
+        if not can_read(rows):
+            # Each copy of a repeated row gets the total, so all write the same result.
+            totals, slots = total_by_index(rows, values)
+            values = totals[slots]
         width = math.prod(parameter.shape[1:])
-        each = max(_CPU_RUN_ELEMENTS // width if parameter.is_cpu else len(rows), 1)
+        each = max(_CPU_RUN_ELEMENTS // width if can_read(rows) else len(rows), 1)
         for index, grad in zip(rows.split(each), values.split(each), strict=True):
             weight = parameter.index_select(0, index)
             gathered = {name: value.index_select(0, index) for name, value in state.items()}
@@ -173,10 +179,14 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is None:
             continue
-        grad: Any = _distinct_rows(parameter)[1] if parameter.grad.is_sparse else parameter.grad
+        grad: Any = parameter.grad
+        summed = grad
+        if grad.is_sparse:
+            rows, grad = _rows_of(parameter)
+            summed = grad if can_read(rows) else total_by_index(rows, grad)[0]
         dtype = torch.promote_types(grad.dtype, torch.float32)
         # By rows first: the CPU's norm of one long vector loses digits.
-        norm: Any = torch.linalg.vector_norm(torch.linalg.vector_norm(grad, dim=-1, dtype=dtype))
+        norm: Any = torch.linalg.vector_norm(torch.linalg.vector_norm(summed, dim=-1, dtype=dtype))
         square = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).square()
         ranks = ranks_of(parameter)
         squares.append(square if ranks is None else ranks.reduce_(square))
@@ -190,14 +200,18 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     return total
 
 
-def _distinct_rows(parameter: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rows that a sparse gradient touches, and a view of their values."""
+def _rows_of(parameter: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows that a sparse gradient touches, and a view of their values.
+
+    They are distinct if Python can read them. Making them so elsewhere would wait for the device.
+    """
     grad = parameter.grad
     assert grad is not None
     if grad.sparse_dim() != 1:
         raise ValueError(f"A sparse gradient must hold whole rows, got {grad.sparse_dim()} axes.")
-    rows = grad._indices()[0]
+    (rows,), values = sparse_parts(grad)
     # Autograd forgets that one step's rows are distinct, and finding that out again copies them.
-    if not (rows.is_cpu and (rows[1:] > rows[:-1]).all()):
-        parameter.grad = grad = grad.coalesce()
-    return grad._indices()[0], grad._values()
+    if can_read(rows) and not (rows[1:] > rows[:-1]).all():
+        parameter.grad = grad.coalesce()
+        (rows,), values = sparse_parts(parameter.grad)
+    return rows, values

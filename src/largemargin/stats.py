@@ -31,7 +31,7 @@ class Stats(NamedTuple):
 class Record(NamedTuple):
     """Tensors that a step computes anyway, held until someone asks for `Stats`."""
 
-    weights: Tensor
+    weights: Tensor | None  # Of each label; None if all count alike.
     strength: Tensor | float
     log_odds: Tensor
     cos: Tensor
@@ -46,6 +46,7 @@ def summarize(record: Record | None, device: torch.device) -> Tensor:
         return torch.full((len(Stats._fields),), torch.nan, dtype=dtype, device=device)
     weights, strength, log_odds, cos, feature_norm = record
     cos = cos.to(dtype)
+    weights = torch.ones_like(cos) if weights is None else weights
     angle = cos.clamp(-1, 1).acos()
     rows = torch.stack(
         [torch.ones_like(cos) * strength, F.softplus(-log_odds), angle, feature_norm]

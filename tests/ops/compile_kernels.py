@@ -4,6 +4,7 @@ Prints what was built, as JSON. It needs a process of its own, without TRITON_IN
 """
 
 import json
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -12,28 +13,37 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from largemargin import ArcFace, LSoftmax, MarginHead, softmax, softmax_cross_entropy
-from largemargin.ops import fused_softmax
+from largemargin.ops import gpu
+from largemargin.ops.rivals.triton import plan, step
+from largemargin.ops.softmax import op
+
+# The smallest card of each kind: sm_86 runs sm_80's code, and has less shared memory.
+CARDS = {80: gpu.Card(2**33, 99 * 1024, False, True), 90: gpu.Card(2**36, 227 * 1024, True, True)}
 
 
 def launch_everything(batch):
     everything = {"sub_centers": 2, "label_smoothing": 0.1, "dtype": torch.float16}
     for dtype, width, margin, options in [
         (torch.bfloat16, 512, ArcFace(), {}),
-        (torch.float16, 100, ArcFace(), everything),
+        (torch.float16, 128, ArcFace(), {}),
+        (torch.float16, 101, ArcFace(), everything),
         (torch.float32, 192, LSoftmax(), {}),
     ]:
-        head = MarginHead(width, 1001, margin, backend="triton", memory_budget=2**20, **options)
+        head = MarginHead(width, 1001, margin, backend="triton", memory_budget=2**22, **options)
         x, labels = torch.randn(batch, width, requires_grad=True), torch.randint(1001, (batch,))
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            loss = head(x, labels, mix=(labels, 0.5) if options else None)
+            loss = head(x.to(dtype), labels, mix=(labels, 0.5) if options else None)
         loss.backward()
+    head.predict(x, 5)
     x = torch.randn(batch, 21, 8, 8, requires_grad=True)
     labels = torch.zeros(batch, 8, 8, dtype=torch.long)
-    (softmax(x, 1).sum() + softmax_cross_entropy(x, labels)).backward()
+    for op._STRIDED_ROWS in ((1, 1), (2**20, 1)):
+        (softmax(x, 1).sum() + softmax_cross_entropy(x, labels)).backward()
 
 
 def compile_for(capability):
     target, built, run = GPUTarget("cuda", capability, 32), {}, JITFunction.run
+    gpu.card_of = lambda device: CARDS[capability]
     driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,
@@ -44,16 +54,23 @@ def compile_for(capability):
 
     def compile_only(self, *arguments, grid, warmup, **keywords):
         kernel = run(self, *arguments, grid=grid, warmup=True, **keywords)
-        facts = {"name": kernel.name, "target": str(capability), "shared": kernel.metadata.shared}
-        built.setdefault(kernel.hash, {**facts, "for_a_new_batch": batch != 256})
+        facts = {
+            "name": kernel.name,
+            "fits": kernel.metadata.shared <= CARDS[capability].shared_memory,
+            "has_product": "mma" in kernel.asm["ptx"],
+            "copies_ahead": "cp.async" in kernel.asm["ptx"],
+            "for_a_new_batch": batch != 256,
+        }
+        built.setdefault(kernel.hash, facts)
 
     JITFunction.run = compile_only
     for batch in (256, 1, 77, 1000):
         launch_everything(batch)
-    JITFunction.run = run
     return list(built.values())
 
 
 if __name__ == "__main__":
-    fused_softmax.suits_triton = lambda x: True
-    print(json.dumps(compile_for(80) + compile_for(90)))
+    op.suits_triton = lambda x: True
+    plan._FEWEST_LOGITS_FOR_DESCRIPTORS = 0
+    step.add_rows_ = lambda *_: None  # No kernel has written its indices.
+    print(json.dumps(compile_for(int(sys.argv[1]))))

@@ -1,10 +1,10 @@
-"""The hand-written backward passes against finite differences."""
+"""The hand-written backward passes against finite differences and autograd."""
 
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from largemargin.ops.geometry import measure_pairs, with_length
+from largemargin.ops.rivals.geometry import Measures, measure, measure_backward, scale_features
 
 
 def random(*shape):
@@ -12,21 +12,18 @@ def random(*shape):
 
 
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
-def test_with_length(check):
-    assert check(lambda rows: with_length(rows, 3), random(4, 3))
+def test_scaled_features(check):
+    assert check(lambda rows: scale_features(rows, 3), random(4, 3))
 
 
-@pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 @pytest.mark.parametrize("labels", [(), (2,)], ids=["single", "mixed"])
-def test_measure_pairs(check, labels):
-    assert check(lambda *both: tuple(measure_pairs(*both)), (random(4, 3), random(*labels, 4, 3)))
+def test_the_short_backward_pass_is_the_formulas_derivative(labels):
+    features, rows = random(4, 3), random(*labels, 4, 3)
+    measures = measure(features, rows)
+    upstream = Measures(*map(torch.randn_like, measures))
 
+    with torch.no_grad():
+        grads = measure_backward(features, rows, measures, upstream)
 
-def test_features_that_depend_on_the_weight_count_once():
-    rows = random(4, 3)
-
-    def slope(create_graph):
-        cos = measure_pairs(rows.square(), rows).cos
-        return torch.autograd.grad(cos.sum(), rows, create_graph=create_graph)[0]
-
-    torch.testing.assert_close(slope(True), slope(False))
+    assert gradcheck(lambda *both: tuple(measure(*both)), (features, rows))
+    torch.testing.assert_close(grads, torch.autograd.grad(measures, (features, rows), upstream))

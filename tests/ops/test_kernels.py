@@ -24,9 +24,6 @@ from support import (
 
 from largemargin import LSoftmax, MarginHead, NormFace
 
-# A block's limit on the smallest card of each kind: sm_86 runs sm_80's code, and has less.
-SHARED_BYTES = {"80": 99 * 1024, "90": 227 * 1024}
-
 
 def pytorchs_loss(margin, x, weight, labels):
     if isinstance(margin, NormFace):
@@ -69,17 +66,18 @@ def test_rows_whose_exponentials_do_not_fit_are_recomputed(triton_device, offset
     assert_all_near(*results, 1e-4)
 
 
-def test_kernels_compile_for_gpus_within_shared_memory_and_once_for_all_batch_sizes():
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_kernels_compile_for_gpus_within_shared_memory_and_once_for_all_batch_sizes(capability):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernels.py")
 
-    built = json.loads(subprocess.check_output([sys.executable, script], env=env))
+    built = json.loads(subprocess.check_output([sys.executable, script, capability], env=env))
 
-    assert len({kernel["name"] for kernel in built}) == 7
-    assert {kernel["target"] for kernel in built} == set(SHARED_BYTES)
-    assert [kernel for kernel in built if kernel["shared"] > SHARED_BYTES[kernel["target"]]] == []
-    assert [kernel for kernel in built if kernel["for_a_new_batch"]] == []
+    assert len({kernel["name"] for kernel in built}) == (12 if capability == "80" else 11)
+    assert [kernel for kernel in built if not kernel["fits"] or kernel["for_a_new_batch"]] == []
+    # Without proof that its rows are aligned, a product would load them a value at a time.
+    assert all(kernel["copies_ahead"] for kernel in built if kernel["has_product"])
 
 
 @needs_gpu

@@ -53,7 +53,7 @@ def test_every_margin_trains_and_loads(features, tmp_path, margin):
 def test_run_records_the_margins_defaults(features, tmp_path):
     train(features, tmp_path, Settings(**QUICK, margin="arcface", margin_options={"m": 0.2}))
 
-    assert RunFolder.open(tmp_path).settings["margin_options"]["scale"] == 64
+    assert RunFolder.open(tmp_path).settings["margin_options"]["scale"] == "auto"
     assert load_run(tmp_path).head.margin == ArcFace(0.2)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from largemargin._head_base import HeadBase
+from largemargin._core.module import HeadBase
 from largemargin.distributed import _storage
 from largemargin.distributed._head import ShardedMarginHead
 from largemargin.distributed._planners import Rows

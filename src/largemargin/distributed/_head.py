@@ -11,20 +11,34 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from largemargin._batch import Batch, Mix, flatten_batch, flatten_features, read_labels
-from largemargin._forward import Prediction, as_prediction, check_k, find_top_classes, score_classes
-from largemargin._head_base import DEFAULT_MARGIN, HeadBase
-from largemargin._loss import loss_from_scores
-from largemargin._sampling import sample_size
+from largemargin._core import call
+from largemargin._core.batch import (
+    Batch,
+    Mix,
+    all_labels_count,
+    flatten_batch,
+    flatten_features,
+)
+from largemargin._core.call import Prediction
+from largemargin._core.module import DEFAULT_MARGIN, HeadBase
+from largemargin._core.options import spec_for
+from largemargin._core.recorded_tail import tail_of_table
+from largemargin._core.recording import generator_of, same_random_numbers_after
+from largemargin._core.sample import sample_size
+from largemargin._core.score import problem_for
+from largemargin._core.tail import Truth
+from largemargin.distributed import _trainers
 from largemargin.distributed._agreement import Call, agree
+from largemargin.distributed._norms import share_norms
 from largemargin.distributed._ranks import Ranks, pack, unpack
 from largemargin.distributed._whole_batch import gather_batch
-from largemargin.distributed._whole_scores import combine_scores
+from largemargin.distributed._whole_scores import combine_tables
 from largemargin.distributed._wrappers import register
 from largemargin.head import MarginHead
 from largemargin.margins import Margin
-from largemargin.ops.spec import without_autocast
-from largemargin.ops.top_classes import TopClasses, merge
+from largemargin.ops.precision import without_autocast, working_dtype
+from largemargin.ops.rivals.op import score_table
+from largemargin.ops.rivals.top_classes import TopClasses, merge
 
 
 class ShardedMarginHead(HeadBase):
@@ -59,6 +73,7 @@ class ShardedMarginHead(HeadBase):
     ) -> None:
         self._ranks = Ranks(group)
         self.scale_feature_grad = scale_feature_grad
+        self._has_trained = False
         super().__init__(in_features, num_classes, margin, **options)
         register(self, self._ranks)
 
@@ -83,58 +98,69 @@ class ShardedMarginHead(HeadBase):
                     "labels are required: no rank of a sharded head has the whole logits. "
                     "Use predict, or to_head."
                 )
-            batch = flatten_batch(features, self.weight, labels, mix)
+            if self.training and not self._has_trained:
+                _trainers.refuse_unsafe_checkpoints(self._ranks)
+                self._has_trained = True
+            batch = flatten_batch(features, self._checked_weight(), labels, mix)
+            batch = batch._replace(features=batch.features.to(working_dtype(features, self.weight)))
             return batch, self._describe(batch.features)._replace(
                 mixed=mix is not None,
                 features_need_grad=features.requires_grad and torch.is_grad_enabled(),
                 seed=_draw_seed() if is_random else 0,
                 grad_enabled=torch.is_grad_enabled(),
                 weight_needs_grad=self.weight.requires_grad,
-                training=self.training,
+                training=state.training,
             )
 
-        ranks, own, is_random = self._ranks, self.classes, self.training and self.margin.is_random
+        ranks, own, seen = self._ranks, self.classes, self._see()
+        options, state = seen.options, seen.state
+        is_random = state.training and options.margin.is_random
         batch, calls = agree(ranks, self.weight.device, check)
+        share_norms(self.weight, ranks)
         factor = ranks.size if self.scale_feature_grad else 1
         batch, weight = gather_batch(batch, self.weight, ranks, calls, factor)
-        read = read_labels(batch.labels, self.num_classes, self.ignore_index)
-        owned = (read.safe >= own.start) & (read.safe < own.stop)
-        local = read._replace(masked=torch.where(owned & read.counted, read.safe - own.start, -1))
+        all_count = all_labels_count(batch.labels, self.num_classes, options.ignore_index)
 
-        options, sampling, progress = self._options(), self._sampling(), self._progress()
-        spec = options.spec(features, weight)
-        spec = spec._replace(keep=spec.keep or batch.features.requires_grad)
-        rate = 1.0 if sampling is None else sampling.rate
+        spec = spec_for(options, features, weight)
+        keep = spec.keep or batch.features.requires_grad
+        spec = spec._replace(keep=keep, ignore_index=options.ignore_index - own.start)
+        local = batch._replace(labels=batch.labels - own.start)
+        # Someone must measure an ignored label too, and class 0 stands in for it.
+        classes = batch.labels.masked_fill(batch.labels == options.ignore_index, 0)
+        owned = (classes >= own.start) & (classes < own.stop)
+        rate = options.sample_rate if state.training else 1.0
         shards = ranks.split(self.num_classes)
-        num_scored = sum(sample_size(len(shard), read.safe.numel(), rate) for shard in shards)
+        num_scored = sum(sample_size(len(shard), classes.numel(), rate) for shard in shards)
         with without_autocast(weight):
-            scores = score_classes(batch, local, weight, own.start, options, spec, sampling)
-            scores = combine_scores(scores, owned, num_scored, ranks)
-            with _seeded(calls[0].seed, weight.device) if is_random else contextlib.nullcontext():
-                outcome = loss_from_scores(scores, read, batch.share, options, progress)
-        return self._finish(outcome, progress)
+            problem, spec = problem_for(local, weight, own.start, options, state, spec)
+            table = score_table(problem, spec)
+            table, scored_weight = combine_tables(table, problem, spec, owned, ranks)
+            truth = Truth(batch.labels, batch.share, all_count, num_scored, scored_weight)
+            with _seeded(calls[0].seed, table) if is_random else contextlib.nullcontext():
+                outcome = tail_of_table(table, truth, state, options)
+        return self._finish(outcome, seen)
 
     @torch.compiler.disable
     def predict(self, features: Tensor, k: int = 1) -> Prediction:
         """Return the ``k`` likeliest of all classes for this rank's rows, in three collectives."""
 
         def check() -> tuple[Tensor, Call]:
-            rows = flatten_features(features, self.weight).detach()
-            return rows, self._describe(rows)._replace(k=check_k(k, self.num_classes))
+            rows = flatten_features(features, self._checked_weight()).detach()
+            rows = rows.to(working_dtype(rows, self.weight))
+            return rows, self._describe(rows)._replace(k=call.check_k(k, self.num_classes))
 
-        ranks, options = self._ranks, self._options()
+        ranks = self._ranks
         rows, calls = agree(ranks, self.weight.device, check)
-        counts, spec = [call.rows for call in calls], options.spec(features, self.weight)
-        top = find_top_classes(ranks.gather(rows, counts), self.weight, k, options, spec)
+        counts, spec = [each.rows for each in calls], spec_for(self._options, features, self.weight)
+        top = call.find_top_classes(ranks.gather(rows, counts), self.weight, k, spec)
         spare = (0, k - top.logits.shape[1])
         tables = [
             F.pad(top.logits, spare, value=-torch.inf),
             F.pad(top.classes + self.classes.start, spare),
-            top.log_sum_exp.unsqueeze(1),
+            top.total,
         ]
-        logits, classes, sums = unpack(ranks.return_to_owners(pack(tables), counts), tables)
-        parts = list(map(TopClasses, logits, classes, sums.squeeze(2)))
-        return as_prediction(merge(parts, k), features)
+        parts = map(TopClasses, *unpack(ranks.return_to_owners(pack(tables), counts), tables))
+        return call.as_prediction(merge(list(parts), k), features)
 
     @classmethod
     def from_head(cls, head: MarginHead, **options: Any) -> "ShardedMarginHead":
@@ -196,16 +222,15 @@ class ShardedMarginHead(HeadBase):
     def _count_own_classes(self) -> int:
         return len(self.classes)
 
-    def _rng(self) -> torch.Generator | None:
-        if self.weight.is_meta:
-            return None
+    def _rng(self, device: torch.device) -> torch.Generator | None:
         # Ranks are often seeded alike, and must still draw different shards.
-        return torch.Generator(self.weight.device).manual_seed(_draw_seed() + self._ranks.rank)
+        return torch.Generator(device).manual_seed(_draw_seed() + self._ranks.rank)
 
     def _own_rows(self, whole: Tensor) -> Tensor:
         return whole[self.classes.start * self.sub_centers : self.classes.stop * self.sub_centers]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        _trainers.refuse_saving_one_rank()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Plain shards would pass for copies of one tensor, and a checkpoint would keep only one.
         centres = () if self.sub_centers == 1 else (self.sub_centers,)
@@ -246,9 +271,8 @@ def _draw_seed() -> int:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def _seeded(seed: int, beside: Tensor) -> Iterator[None]:
     """Give every rank the same random numbers for a while, and leave its own stream as it was."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-        (cuda or torch.default_generator).manual_seed(seed)
+    with same_random_numbers_after(beside):
+        generator_of(beside).manual_seed(seed)
         yield

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from largemargin._batch import Batch
+from largemargin._core.batch import Batch
+from largemargin._torch import sparse_parts
 from largemargin.distributed._agreement import Call
 from largemargin.distributed._ranks import Ranks, pack, unpack
 
@@ -56,7 +57,7 @@ class _ReturnGradients(torch.autograd.Function):
         ranks, counts, factor = ctx.settings
         values = grad_weight
         if grad_weight is not None and grad_weight.is_sparse:
-            values = grad_weight._values()
+            values = sparse_parts(grad_weight)[1]
         # `GradScaler` looks only at its own rank's gradients. This is NaN if the shard's has
         # overflowed and else 0, and adding it everywhere makes all ranks skip the step together.
         alarm = (ctx.like if values is None else values).sum(dtype=ctx.like.dtype) * 0

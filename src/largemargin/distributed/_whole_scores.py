@@ -6,35 +6,42 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from largemargin._scores import Scores
 from largemargin.distributed._ranks import Ranks
-from largemargin.margins._target import Geometry
+from largemargin.ops.rivals.contract import (
+    ANCHOR,
+    FEATURE_NORM,
+    LABEL_FIELDS,
+    LOG_TOTAL,
+    PEAK,
+    SPREAD,
+    Problem,
+    Spec,
+)
 
 
-def combine_scores(scores: Scores, owned: Tensor, num_scored: int, ranks: Ranks) -> Scores:
-    """Return the same scores on every rank. ``owned`` marks the labels in this rank's shard.
+def combine_tables(
+    table: Tensor, problem: Problem, spec: Spec, owned: Tensor, ranks: Ranks
+) -> tuple[Tensor, Tensor | None]:
+    """Return the same table on every rank, and for smoothing, the scored classes' total weight.
 
-    Two collectives forward, and one backward.
+    ``owned`` marks the labels in this rank's shard. Two collectives forward, and one backward.
     """
-    geometry, rivals = scores.geometry, scores.rivals
-    peak = ranks.reduce_(rivals.detach().clone(), dist.ReduceOp.MAX)
-    measures = torch.stack(geometry)
-    parts = [
-        torch.where(owned, measures, 0),
-        (rivals - peak).exp(),
-        scores.logit_sum,
-        rivals.new_zeros(()) if scores.weight_sum is None else scores.weight_sum,
-    ]
-    sums = _Sum.apply(torch.cat([part.flatten() for part in parts]), ranks)
-    flat = sums.split([part.numel() for part in parts])
-    measures, total, logit_sum, weight_sum = map(Tensor.view_as, flat, parts)
-    return Scores(
-        Geometry(*measures.unbind()),
-        peak + total.log(),
-        logit_sum,
-        None if scores.weight_sum is None else weight_sum,
-        num_scored,
-    )
+    own = table.detach()[:LOG_TOTAL]
+    common = ranks.reduce_(own.clone(), dist.ReduceOp.MAX)
+    shifts, spread = own - common, table[SPREAD]
+    weight = table.new_full((1,), len(problem.weight) // spec.sub_centers)
+    if problem.class_weight is not None:
+        weight = problem.class_weight.sum(0, keepdim=True)
+    if spec.smoothing:
+        spread = spread.addcmul(shifts[ANCHOR], weight)
+    # Every rank has the feature's norm, but its gradient must be counted once.
+    owned = torch.atleast_2d(owned)
+    measures = torch.where(torch.cat([owned[:1], *[owned] * LABEL_FIELDS]), table[FEATURE_NORM:], 0)
+    parts = [(shifts[PEAK] + table[LOG_TOTAL]).exp(), spread, measures.flatten(), weight]
+    sums = _Sum.apply(torch.cat(parts), ranks)
+    total, others, weight = sums.split([len(spread), len(spread) + measures.numel(), 1])
+    whole = torch.cat([common.flatten(), total.log(), others]).view(table.shape)
+    return whole, None if problem.class_weight is None else weight.detach()[0]
 
 
 class _Sum(torch.autograd.Function):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from largemargin._torch import hide_from_ddp
 from largemargin.distributed._ranks import Ranks
 
 _HEADS: "weakref.WeakKeyDictionary[nn.Module, Ranks]" = weakref.WeakKeyDictionary()
@@ -45,10 +46,7 @@ def _exempt_shards(wrapper: Any, name: str, model: nn.Module | None) -> None:
                 f"{path} is sharded over ranks {ours}, but DDP runs over {theirs}. "
                 "Give both the same process group."
             )
-        # DDP spells a parameter of the outermost module both ways.
-        wrapper.parameters_to_ignore |= {path, f".{path}"}
-        others = [other for other in wrapper._module_parameters if other is not parameter]
-        wrapper._module_parameters = others
+        others = hide_from_ddp(wrapper, path, parameter)
         if not any(other.requires_grad for other in others):
             raise ValueError(
                 "A ShardedMarginHead exchanges its own gradients, and this model has nothing else "

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from largemargin._checks import check_number
 from largemargin.margins._additive import add_angle
-from largemargin.margins._base import Margin
+from largemargin.margins._base import Margin, Scale
 from largemargin.margins._target import Target
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class AdaFace(Margin):
     """Kim et al. 2022 (arXiv:2204.00964): hard rows count for more only if their quality is high.
 
@@ -24,22 +24,22 @@ class AdaFace(Margin):
     ``theta - m q`` is clipped to [0, pi].
 
     Args:
-        m: The margin, or a ``(C,)`` tensor with one for each class.
-        scale: The length that features are set to.
+        m: The margin, or a ``(C,)`` tensor with one for each class. The paper's is 0.4.
+        scale: The length that features are set to, or ``"auto"``; see `Margin`.
         h: How much of the norms' spread maps into [-1, 1].
         momentum: The share of each batch in the running statistics, as in ``nn.BatchNorm1d``.
     """
 
-    m: float | Tensor = 0.4
-    scale: float = 64.0
+    m: float | Tensor | None = None
+    scale: Scale = "auto"
     h: float = 0.333
     momentum: float = 0.01
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_size("m", angle=True)
-        self._set("h", check_number("h", self.h))
-        self._set("momentum", check_number("momentum", self.momentum, 0, 1))
+        self.check_size("m", angle=True, published=0.4)
+        self.settle("h", check_number("h", self.h))
+        self.settle("momentum", check_number("momentum", self.momentum, 0, 1))
 
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(theta - m q) - m (1 + q)``."""
@@ -65,7 +65,7 @@ class AdaFace(Margin):
         return torch.where(usable, state.lerp(batch, self.momentum), state)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class MagFace(Margin):
     """Meng et al. 2021 (arXiv:2103.06627): `ArcFace` whose margin grows with the feature's length.
 
@@ -75,35 +75,49 @@ class MagFace(Margin):
         regularizer * (1 / a + a / max_norm^2)
 
     Args:
-        min_m: The margin at ``min_norm``, in radians; the paper's ``l_m``.
-        max_m: The margin at ``max_norm``; ``u_m``.
-        scale: The length that features are set to.
+        min_m: The margin at ``min_norm``, in radians; the paper's ``l_m``. The paper's is 0.4.
+        max_m: The margin at ``max_norm``; ``u_m``. The paper's is 0.8.
+        scale: The length that features are set to, or ``"auto"``; see `Margin`. That is the
+            default, unless ``min_m`` or ``max_m`` is given: the authors set them, the regulariser
+            and the scale of 64 together.
         min_norm: The shortest length that counts; ``l_a``.
         max_norm: The longest; ``u_a``.
         regularizer: The weight of the regulariser; ``lambda_g``.
+        easy_margin: Apply the margin only where ``cos(theta) > 0``, as the authors' code does.
     """
 
-    min_m: float | Tensor = 0.4
-    max_m: float | Tensor = 0.8
-    scale: float = 64.0
+    min_m: float | Tensor | None = None
+    max_m: float | Tensor | None = None
+    scale: Scale | None = None
     min_norm: float = 10.0
     max_norm: float = 110.0
     regularizer: float = 35.0
+    easy_margin: bool = False
 
     def __post_init__(self) -> None:
+        if self.scale is None:
+            self.settle("scale", "auto" if self.min_m is None and self.max_m is None else 64.0)
         super().__post_init__()
-        self._check_size("min_m", angle=True)
-        self._check_size("max_m", angle=True)
-        if torch.as_tensor(self.max_m < self.min_m).any():
+        if (self.min_m is None) != (self.max_m is None):  # A share of one could pass the other.
+            self.settle(*(("min_m", 0.4) if self.min_m is None else ("max_m", 0.8)))
+        self.check_size("min_m", angle=True, published=0.4)
+        self.check_size("max_m", angle=True, published=0.8)
+        least, most = self.min_m, self.max_m
+        if (
+            least is not None
+            and most is not None
+            and torch.as_tensor(most < least, device="cpu").any()
+        ):
             raise ValueError(f"max_m must be at least min_m, got {self.max_m} and {self.min_m}.")
-        self._set("min_norm", check_number("min_norm", self.min_norm, above=True))
-        self._set("max_norm", check_number("max_norm", self.max_norm, self.min_norm, above=True))
-        self._set("regularizer", check_number("regularizer", self.regularizer))
+        self.settle("min_norm", check_number("min_norm", self.min_norm, above=True))
+        self.settle("max_norm", check_number("max_norm", self.max_norm, self.min_norm, above=True))
+        self.settle("regularizer", check_number("regularizer", self.regularizer))
 
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(theta + m(a))``."""
         share = (self._length(target) - self.min_norm) / (self.max_norm - self.min_norm)
-        return add_angle(target, (1 - share) * target.size("min_m") + share * target.size("max_m"))
+        m = (1 - share) * target.size("min_m") + share * target.size("max_m")
+        return add_angle(target, m, self.easy_margin)
 
     def penalty(self, target: Target) -> Tensor:
         """Return the magnitude regulariser."""

@@ -6,75 +6,81 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from largemargin._checks import can_read, check_number
-from largemargin.margins._base import Margin
+from largemargin._checks import check_number
+from largemargin._torch import can_read
+from largemargin.margins._base import Margin, Scale
 from largemargin.margins._multiplicative import continue_falling
 from largemargin.margins._target import Target
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class NormFace(Margin):
     """Wang et al. 2017 (arXiv:1704.06369): every logit is ``scale * cos(theta)``, with no margin.
 
     Args:
-        scale: The length that features are set to. The paper learns it; here it is fixed.
+        scale: The length that features are set to, or ``"auto"``; see `Margin`. The paper learns
+            it; here it is fixed.
     """
 
-    scale: float = 20.0
+    scale: Scale = "auto"
 
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(theta)``."""
         return target.cos
 
+    @property
+    def is_identity(self) -> bool:
+        """True: there is no margin."""
+        return True
 
-@dataclass(frozen=True, eq=False, repr=False)
+
+@dataclass(frozen=True)
 class CosFace(Margin):
     """Wang et al. 2018 (arXiv:1801.09414), also called AM-Softmax: ``scale * (cos(theta) - m)``.
 
     Args:
-        m: The margin, or a ``(C,)`` tensor with one for each class.
-        scale: The length that features are set to.
+        m: The margin, or a ``(C,)`` tensor with one for each class. The paper's is 0.35.
+        scale: The length that features are set to, or ``"auto"``; see `Margin`.
     """
 
-    m: float | Tensor = 0.35
-    scale: float = 64.0
+    m: float | Tensor | None = None
+    scale: Scale = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_size("m", angle=False)
+        self.check_size("m", angle=False, published=0.35)
 
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(theta) - m``."""
         return target.cos - target.size("m")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class ArcFace(Margin):
     """Deng et al. 2019 (arXiv:1801.07698): ``scale * cos(theta + m)``.
 
     Past ``theta = pi - m``, where that would rise again, it is ``scale * (cos(theta) - m sin(m))``.
 
     Args:
-        m: The margin in radians, or a ``(C,)`` tensor with one for each class.
-        scale: The length that features are set to.
+        m: The margin in radians, or a ``(C,)`` tensor with one for each class. The paper's is 0.5.
+        scale: The length that features are set to, or ``"auto"``; see `Margin`.
         easy_margin: Apply the margin only where ``cos(theta) > 0``.
     """
 
-    m: float | Tensor = 0.5
-    scale: float = 64.0
+    m: float | Tensor | None = None
+    scale: Scale = "auto"
     easy_margin: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_size("m", angle=True)
+        self.check_size("m", angle=True, published=0.5)
 
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(theta + m)``."""
-        margined = add_angle(target, target.size("m"))
-        return torch.where(target.cos > 0, margined, target.cos) if self.easy_margin else margined
+        return add_angle(target, target.size("m"), self.easy_margin)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class CombinedMargin(Margin):
     """Deng et al. 2019 (arXiv:1801.07698): ``scale * (cos(m1 theta + m2) - m3)``.
 
@@ -83,21 +89,21 @@ class CombinedMargin(Margin):
 
     Args:
         m1: The factor on the angle.
-        m2: The angle added, in radians, or a ``(C,)`` tensor of them.
-        m3: The amount taken from the cosine, or a ``(C,)`` tensor of them.
-        scale: The length that features are set to.
+        m2: The angle added, in radians, or a ``(C,)`` tensor of them. The paper's is 0.3.
+        m3: The amount taken from the cosine, or a ``(C,)`` tensor of them. The paper's is 0.2.
+        scale: The length that features are set to, or ``"auto"``; see `Margin`.
     """
 
     m1: float = 1.0
-    m2: float | Tensor = 0.3
-    m3: float | Tensor = 0.2
-    scale: float = 64.0
+    m2: float | Tensor | None = None
+    m3: float | Tensor | None = None
+    scale: Scale = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set("m1", check_number("m1", self.m1, above=True))
-        self._check_size("m2", angle=True)
-        self._check_size("m3", angle=False)
+        self.settle("m1", check_number("m1", self.m1, above=True))
+        self.check_size("m2", angle=True, published=0.3)
+        self.check_size("m3", angle=False, published=0.2)
 
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(m1 theta + m2) - m3``."""
@@ -108,10 +114,21 @@ class CombinedMargin(Margin):
         return continue_falling(angle.cos(), half_turns) - target.size("m3")
 
 
-def add_angle(target: Target, m: Tensor | float) -> Tensor:
-    """Return ``cos(theta + m)``, or ``cos(theta) - m sin(m)`` past ``theta = pi - m``."""
-    cos_m, sin_m = (m.cos(), m.sin()) if isinstance(m, Tensor) else (math.cos(m), math.sin(m))
-    turned, before_the_turn = target.cos * cos_m - target.sin * sin_m, target.cos > -cos_m
-    if can_read(turned) and before_the_turn.all():  # Nearly always, and small heads count ops.
+def add_angle(target: Target, m: Tensor | float, easy_margin: bool = False) -> Tensor:
+    """Return ``cos(theta + m)``, or ``cos(theta) - m sin(m)`` past ``theta = pi - m``.
+
+    With ``easy_margin`` it is ``cos(theta)`` wherever that is not positive.
+    """
+    cos = target.cos
+    if isinstance(m, Tensor):
+        cos_m, sin_m = m.cos(), m.sin()
+        turned = (cos * cos_m).addcmul(target.sin, sin_m, value=-1)
+    else:
+        cos_m, sin_m = math.cos(m), math.sin(m)  # type: ignore[assignment]
+        turned = (cos * cos_m).sub(target.sin, alpha=sin_m)  # type: ignore[arg-type]
+    if easy_margin:
+        return torch.where(cos > 0, turned, cos)
+    before_the_turn = cos > -cos_m
+    if can_read(cos) and before_the_turn.all():  # Nearly always, and small heads count ops.
         return turned
-    return torch.where(before_the_turn, turned, target.cos - m * sin_m)
+    return torch.where(before_the_turn, turned, cos - m * sin_m)

@@ -2,13 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor
 
 from largemargin._checks import check_integer, check_number, check_numbers
+from largemargin.annealing import InverseDecay, SelfPaced
 from largemargin.margins._target import Target
+
+Scale = float | Literal["auto"]
+
+_AUTO_ANNEAL = SelfPaced(0)
+# An open scale and size start small, and grow to the published ones at the number of classes that
+# those were tuned on.
+_PUBLISHED_SCALE, _PUBLISHED_CLASSES, _STEEPNESS = 64.0, 90_000, 6
+_SCALE_PER_LOG_CLASS, _LEAST_SCALE, _LEAST_SHARE = 3.0, 5.0, 0.4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,10 +30,17 @@ class Margin(ABC):
     ``normalize_weight = False``. A class that draws random numbers sets ``is_random = True``, so
     that the ranks of a sharded head draw the same ones.
 
+    With ``scale="auto"`` the head chooses the scale, and any size left at None, from its number
+    of classes (see `for_classes`), and the margin is self-paced unless it is given ``anneal``
+    or a warm-up. A number as ``scale`` gives the paper's formula and sizes exactly.
+
     Args:
         warmup_steps: Grow the margin linearly from nothing over this many training steps.
         detach_margin: Leave the margin out of the gradient: the label's logit has the margined
             value and the plain logit's derivative.
+        anneal: Lambda, the weight of the plain logit in the label's: `SelfPaced`, `InverseDecay`
+            or a constant, of which 0 is the whole margin. In eval mode the first two drop the
+            margin, and a constant keeps it.
 
     Example:
         >>> @dataclass(frozen=True)
@@ -40,24 +56,56 @@ class Margin(ABC):
     is_random: ClassVar[bool] = False
     warmup_steps: int = field(default=0, kw_only=True)
     detach_margin: bool = field(default=False, kw_only=True)
+    anneal: float | InverseDecay | SelfPaced | None = field(default=None, kw_only=True)
 
     if TYPE_CHECKING:
 
         @property
-        def scale(self) -> float | None: ...
+        def scale(self) -> Scale | None: ...
 
     else:
         # Not a field, so that each subclass chooses its place among the arguments.
         scale = None
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # `dataclass` leaves alone what a class defines itself, and its own cannot compare tensors.
+        for name in ("__eq__", "__hash__", "__repr__"):
+            if name not in vars(cls):
+                setattr(cls, name, getattr(cls, name))
+
     def __post_init__(self) -> None:
-        self._set("warmup_steps", check_integer("warmup_steps", self.warmup_steps, minimum=0))
-        if any(setting.name == "scale" for setting in fields(self)):
-            self._set("scale", check_number("scale", self.scale, above=True))
+        self.class_sizes()
+        self.settle("warmup_steps", check_integer("warmup_steps", self.warmup_steps, minimum=0))
+        if self.scale != "auto" and any(setting.name == "scale" for setting in fields(self)):
+            hint = ' Or leave it at "auto".'
+            self.settle("scale", check_number("scale", self.scale, above=True, hint=hint))
+        if self.anneal is None:
+            is_paced = self.scale == "auto" and not self.warmup_steps
+            self.settle("anneal", _AUTO_ANNEAL if is_paced else 0.0)
+        elif not isinstance(self.anneal, (InverseDecay, SelfPaced)):
+            hint = " It is a constant lambda, or else an InverseDecay or a SelfPaced."
+            self.settle("anneal", check_number("anneal", self.anneal, hint=hint))
 
     @abstractmethod
     def apply(self, target: Target) -> Tensor:
         """Return what stands in for ``target.cos`` in the label's logit."""
+
+    def strength(self, target: Target, margined: Tensor) -> Tensor | float:
+        """Return the share of the ``margined`` logit in the label's; the rest is the plain one.
+
+        This is ``alpha = 1 / (1 + lambda)``, as ``anneal`` gives it.
+        """
+        anneal = self.anneal
+        if not isinstance(anneal, (InverseDecay, SelfPaced)):
+            return 1 / (1 + (anneal or 0))
+        if target.log_odds is None:
+            return 0.0
+        if isinstance(anneal, SelfPaced):
+            fall = target.plain.detach() - margined.detach()
+            return anneal.alpha(target.log_odds, target.num_classes, fall)
+        assert target.step is not None
+        return 1 / (1 + anneal(target.step))
 
     def penalty(self, target: Target) -> Tensor | None:
         """Return a term to add to each row's loss, or None."""
@@ -71,50 +119,78 @@ class Margin(ABC):
         """Return the statistics after a training batch; ``counted`` is False for ignored rows."""
         return state
 
-    def _alpha(
-        self, log_odds: Tensor | None, num_classes: int, step: Tensor | None, training: bool
-    ) -> Tensor | float:
-        """The share of the margined logit in the label's; the rest is the plain one."""
-        return 1.0
+    def for_classes(self, num_classes: int) -> "Margin":
+        """Return the margin that a head of this size uses: with a number for all that is open."""
+        if self.scale != "auto":
+            return self
+        growth = min(math.log(num_classes) / math.log(_PUBLISHED_CLASSES), 1) ** _STEEPNESS
+        scale = max(_SCALE_PER_LOG_CLASS * math.log(num_classes), _LEAST_SCALE)
+        numbers: dict[str, Any] = {"scale": scale + (_PUBLISHED_SCALE - scale) * growth}
+        published, share = replace(self, **numbers), _LEAST_SHARE + (1 - _LEAST_SHARE) * growth
+        for name, value in published._settings():
+            if value is not None and getattr(self, name) is None:
+                numbers[name] = value * share
+        return replace(self, **numbers)
 
-    def _is_identity(self) -> bool:
-        """Whether `apply` changes nothing. Skipping it keeps the gradient at a zero feature."""
+    @property
+    def is_identity(self) -> bool:
+        """Whether `apply` changes nothing. The head then skips it."""
         return False
 
-    def _needs_step(self) -> bool:
-        return self.warmup_steps > 0
+    @property
+    def needs_step(self) -> bool:
+        """Whether the margin follows a schedule, so that the head must count steps for it."""
+        return self.warmup_steps > 0 or isinstance(self.anneal, InverseDecay)
 
-    def _class_sizes(self) -> dict[str, Tensor]:
-        """The settings that have a value for each class."""
-        return {name: value for name, value in self._settings() if isinstance(value, Tensor)}
+    def class_sizes(self) -> dict[str, Tensor]:
+        """Return the settings that have a value for each class, which `Target.size` looks up."""
+        sizes = {name: value for name, value in self._settings() if isinstance(value, Tensor)}
+        for name, value in sizes.items():
+            if value.requires_grad:
+                raise TypeError(
+                    f"{name} must be a constant, got a tensor that requires a gradient. A margin "
+                    "is not learnt, since the loss would shrink it to nothing."
+                )
+        return sizes
 
-    def _check_size(self, name: str, *, angle: bool) -> None:
-        """Check a setting that is a number, or a tensor with one for each class."""
+    def check_size(self, name: str, *, angle: bool, published: float = 0.0) -> None:
+        """Check and settle a setting that is a number, or a tensor with one for each class.
+
+        Args:
+            name: The field.
+            angle: Whether it is in radians, up to pi / 2, or taken from a cosine, up to 2.
+            published: What None stands for when the scale is a number. When it is ``"auto"``, None
+                stands for a share of this.
+        """
         size = getattr(self, name)
         maximum = math.pi / 2 if angle else 2.0
         hint = " Angles are radians: use math.radians." if angle else ""
-        if not isinstance(size, Tensor):
-            self._set(name, check_number(name, size, 0, maximum, hint=hint))
-            return
-        if size.ndim != 1 or len(size) < 2:
+        if size is None:
+            size = None if self.scale == "auto" else published
+        elif not isinstance(size, Tensor):
+            size = check_number(name, size, 0, maximum, hint=hint)
+        elif size.ndim != 1 or len(size) < 2:
             raise ValueError(
                 f"{name} must be a number or a (C,) tensor, got shape {tuple(size.shape)}."
             )
-        if size.is_meta:
+        elif size.is_meta:
             raise ValueError(f"{name} is not saved in checkpoints, so make it with device='cpu'.")
-        check_numbers(name, size, maximum, hint)
-        self._set(name, size.detach().clone())
+        else:
+            check_numbers(name, size, maximum, hint)
+            size = size.clone()
+        self.settle(name, size)
 
-    def _set(self, name: str, value: object) -> None:
+    def settle(self, name: str, value: object) -> None:
+        """Give a field its checked value, from ``__post_init__`` only."""
         object.__setattr__(self, name, value)
 
-    def _settings(self) -> list[tuple[str, object]]:
+    def _settings(self) -> list[tuple[str, Any]]:
         ordered = sorted(fields(self), key=lambda setting: bool(setting.kw_only))
         return [(setting.name, getattr(self, setting.name)) for setting in ordered]
 
     def _key(self) -> tuple[object, ...]:
         return tuple(
-            tuple(value.tolist()) if isinstance(value, Tensor) else value
+            tuple(value.flatten().tolist()) if isinstance(value, Tensor) else value
             for _, value in self._settings()
         )
 
@@ -125,9 +201,12 @@ class Margin(ABC):
         return hash(self._key())
 
     def __repr__(self) -> str:
+        unsaid = {setting.name for setting in fields(self) if setting.kw_only}
         shown = (
-            f"{name}=<{len(value)} classes>" if isinstance(value, Tensor) else f"{name}={value!r}"
+            f"{name}=<{value.numel()} classes>"
+            if isinstance(value, Tensor)
+            else f"{name}={value!r}"
             for name, value in self._settings()
-            if name not in ("warmup_steps", "detach_margin") or value
+            if isinstance(value, Tensor) or value or name not in unsaid
         )
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from largemargin._checks import check_choice, check_number
 from largemargin.margins._additive import add_angle
-from largemargin.margins._base import Margin
+from largemargin.margins._base import Margin, Scale
 from largemargin.margins._target import Target
 
 # The paper's (m, std) for each (kind, plus).
@@ -20,16 +20,16 @@ _DEFAULTS = {
 }
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class ElasticFace(Margin):
     """Boutros et al. 2022 (arXiv:2109.09416): each row's margin is drawn from ``N(m, std^2)``.
 
     Draws come from torch's global generator, like dropout's. Eval mode uses ``m`` itself.
 
     Args:
-        m: The mean margin, or a ``(C,)`` tensor of them. By default 0.5 radians for ``"arc"``
-            and 0.35 for ``"cos"``.
-        scale: The length that features are set to.
+        m: The mean margin, or a ``(C,)`` tensor of them. By default `ArcFace`'s for ``"arc"``
+            and `CosFace`'s for ``"cos"``.
+        scale: The length that features are set to, or ``"auto"``; see `Margin`.
         std: The margin's deviation. By default 0.05, or with ``plus``, 0.0175 for ``"arc"``
             and 0.025 for ``"cos"``.
         kind: Apply the margin as `ArcFace` does (``"arc"``), or as `CosFace` does (``"cos"``).
@@ -38,7 +38,7 @@ class ElasticFace(Margin):
 
     is_random: ClassVar[bool] = True
     m: float | Tensor | None = None
-    scale: float = 64.0
+    scale: Scale = "auto"
     std: float | None = None
     kind: str = "arc"
     plus: bool = False
@@ -47,9 +47,8 @@ class ElasticFace(Margin):
         super().__post_init__()
         check_choice("kind", self.kind, ("arc", "cos"))
         m, std = _DEFAULTS[self.kind, bool(self.plus)]
-        self._set("m", m if self.m is None else self.m)
-        self._check_size("m", angle=self.kind == "arc")
-        self._set("std", check_number("std", std if self.std is None else self.std))
+        self.check_size("m", angle=self.kind == "arc", published=m)
+        self.settle("std", check_number("std", std if self.std is None else self.std))
 
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(theta + m)`` or ``cos(theta) - m``, with a fresh ``m`` for each row."""

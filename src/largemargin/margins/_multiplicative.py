@@ -6,52 +6,40 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from largemargin._checks import check_integer, check_number
+from largemargin._checks import check_integer
 from largemargin.annealing import InverseDecay, SelfPaced
 from largemargin.margins._base import Margin
 from largemargin.margins._target import Target
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class _MultiplicativeMargin(Margin):
+@dataclass(frozen=True)
+class _Factor:
     m: int = 4
+
+
+# Fields are ordered by their first definition, from the last base on: so `m` precedes `anneal`.
+@dataclass(frozen=True)
+class _MultiplicativeMargin(Margin, _Factor):
     anneal: float | InverseDecay | SelfPaced = SelfPaced()  # noqa: RUF009 (it is immutable)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set("m", check_integer("m", self.m, minimum=1))
-        if not isinstance(self.anneal, (InverseDecay, SelfPaced)):
-            hint = " It is a constant lambda, or else an InverseDecay or a SelfPaced."
-            self._set("anneal", check_number("anneal", self.anneal, hint=hint))
+        self.settle("m", check_integer("m", self.m, minimum=1))
 
     def apply(self, target: Target) -> Tensor:
         """Return ``psi(theta)``, which falls from 1 to ``1 - 2m``."""
         # psi is smooth across segments, so rounding may put an edge on either side.
-        angle = target.cos.detach().clamp(-1, 1).acos()
-        segment = (angle * (self.m / math.pi)).floor().clamp_max(self.m - 1)
+        angle = target.cos.detach().clamp(-1, 1).acos_()
+        segment = angle.mul_(self.m / math.pi).floor_().clamp_max_(self.m - 1)
         return continue_falling(_cos_of_multiple(target.cos, self.m), segment)
 
-    def _alpha(
-        self, log_odds: Tensor | None, num_classes: int, step: Tensor | None, training: bool
-    ) -> Tensor | float:
-        if not isinstance(self.anneal, (InverseDecay, SelfPaced)):
-            return 1 / (1 + self.anneal)
-        if not training:
-            return 0.0
-        if isinstance(self.anneal, SelfPaced):
-            assert log_odds is not None
-            return self.anneal.alpha(log_odds, num_classes)
-        assert step is not None
-        return 1 / (1 + self.anneal(step))
-
-    def _is_identity(self) -> bool:
+    @property
+    def is_identity(self) -> bool:
+        """Whether ``m`` is 1."""
         return self.m == 1
 
-    def _needs_step(self) -> bool:
-        return super()._needs_step() or isinstance(self.anneal, InverseDecay)
 
-
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class LSoftmax(_MultiplicativeMargin):
     """The large-margin softmax of Liu et al. 2016 (arXiv:1612.02295).
 
@@ -69,7 +57,7 @@ class LSoftmax(_MultiplicativeMargin):
     normalize_weight: ClassVar[bool] = False
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class SphereFace(_MultiplicativeMargin):
     """A-Softmax, Liu et al. 2017 (arXiv:1704.08063): `LSoftmax` with weights of length 1.
 

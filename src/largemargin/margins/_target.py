@@ -1,53 +1,65 @@
 """What a margin is given: how each feature lies to its own class's weight."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class Geometry(NamedTuple):
-    """Each feature against its label's weight row. All are shaped like the labels."""
-
-    plain: Tensor  # The margin-free logit.
-    cos: Tensor
-    sin: Tensor
-    feature_norm: Tensor
-    weight_norm: Tensor
-
-
 class Target:
-    """The rows of a batch as `Margin.apply` sees them: one value a row, in float32 or better.
+    """The rows of a batch as a `Margin` sees them: one value a row, in float32 or better.
 
     A zero feature or weight counts as perpendicular to everything.
 
     Attributes:
         cos: The cosine of the angle between the feature and its label's weight.
-        sin: The sine, from the perpendicular part: exact even where the cosine rounds to 1.
         feature_norm: The length of the feature, before any normalisation.
         weight_norm: The length of the label's weight, likewise.
+        plain: The label's logit without a margin.
+        log_odds: ``log(p / (1 - p))`` for the label's margin-free probability ``p``, a constant to
+            autograd. None in eval mode.
+        num_classes: How many classes are scored; fewer than the head's when they are sampled.
+        step: Finished training steps. None in eval mode, and unless `Margin.needs_step`.
         state: The margin's running statistics, or None. See `Margin.initial_state`.
         training: Whether the head is in training mode.
+        is_warmed_up: Whether the margin has called `size` or `warm_up`. If it never does, the
+            head fades it in as a whole.
     """
 
     def __init__(
         self,
-        geometry: Geometry,
-        look_up: Callable[[str], Tensor | float],
-        warmup: Tensor | None,
+        *,
+        cos: Tensor,
+        sin: Callable[[], Tensor],
+        feature_norm: Tensor,
+        weight_norm: Tensor,
+        plain: Tensor,
+        log_odds: Tensor | None,
+        num_classes: int,
+        step: Tensor | None,
         state: Tensor | None,
         training: bool,
+        look_up: Callable[[str], Tensor | float],
+        warmup: Tensor | None,
     ) -> None:
-        self.cos = geometry.cos
-        self.sin = geometry.sin
-        self.feature_norm = geometry.feature_norm
-        self.weight_norm = geometry.weight_norm
+        self.cos = cos
+        self.feature_norm = feature_norm
+        self.weight_norm = weight_norm
+        self.plain = plain
+        self.log_odds = log_odds
+        self.num_classes = num_classes
+        self.step = step
         self.state = state
         self.training = training
+        self.is_warmed_up = False
+        self._sin = sin
         self._look_up = look_up
         self._warmup = warmup
-        self._warmed_up = False
+
+    @property
+    def sin(self) -> Tensor:
+        """The sine of the angle: exact even where the cosine rounds to 1."""
+        return self._sin()
 
     @property
     def angle(self) -> Tensor:
@@ -62,9 +74,6 @@ class Target:
         return self.warm_up(self._look_up(name))
 
     def warm_up(self, size: Tensor | float) -> Tensor | float:
-        """Scale a margin's size by how far ``warmup_steps`` has come, from 0 to 1.
-
-        A margin that calls neither this nor `size` is faded in as a whole instead.
-        """
-        self._warmed_up = True
+        """Scale a margin's size by how far ``warmup_steps`` has come, from 0 to 1."""
+        self.is_warmed_up = True
         return size if self._warmup is None else size * self._warmup

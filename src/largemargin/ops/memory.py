@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Hashable
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 _LARGE_BYTES = 2**22
 _ALIGNMENT = 64
 # For each weight, the buffers that its last step has finished with. They go when the weight does.
-_SPARE: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[str, np.ndarray]]
+_SPARE: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, np.ndarray]]
 _SPARE = weakref.WeakKeyDictionary()
 
 
@@ -19,11 +20,15 @@ def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return _allocate(shape, dtype, device, {}, "")
 
 
-def step_buffer(weight: Tensor, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def step_buffer(
+    weight: Tensor, role: Hashable, shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
     """Return an uninitialised tensor, in the memory that last had this role for this weight.
 
     Memory is used again only once no tensor refers to it, as in a GPU's caching allocator.
     """
+    if not weight.is_cpu:
+        return weight.new_empty(shape, dtype=dtype)
     spare = _SPARE.setdefault(weight.untyped_storage(), {})
     return _allocate(shape, dtype, weight.device, spare, role)
 
@@ -32,8 +37,8 @@ def _allocate(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
-    spare: dict[str, np.ndarray],
-    role: str,
+    spare: dict[Hashable, np.ndarray],
+    role: Hashable,
 ) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     memory = spare.pop(role, None)

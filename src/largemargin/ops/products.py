@@ -1,47 +1,67 @@
 """Matrix products, by the fastest route that PyTorch offers on the device.
 
-PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. It sends
-convolutions to oneDNN, which uses it everywhere, and a 1 x 1 convolution is a product.
+PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which
+PyTorch also carries, uses it everywhere.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from largemargin._checks import is_recording
+from largemargin._torch import is_traced, onednn_linear
 
 # Older PyTorch does not report these, and keeps to MKL. Only AMD has SSE4a.
 _CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))
 # Below these, another route costs more than it saves.
-_MIN_MULTIPLICATIONS = 2**23
-_MIN_SIDE = 32
+_MIN_MULTIPLICATIONS = 2**22
 _FEW_ROWS = 64
+_TRANSPOSED_PIECES = 4
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return ``left @ right``, outside autograd. ``out``, if given, may have another dtype."""
+    if not _suits_onednn(left, right):
+        if out is None or out.dtype == left.dtype:
+            return torch.mm(left, right, out=out)
+        result = torch.mm(left, right)
+    elif left.is_contiguous() or not left.T.is_contiguous():
+        result = onednn_linear(left, right.T)
+    else:
+        result = _product_of_transposed(left.T, right)
+    return result if out is None else out.copy_(result)
 
 
 def linear(left: Tensor, right: Tensor) -> Tensor:
     """Return ``left @ right.T`` for (M, K) and (N, K). Differentiable."""
-    if _suits_onednn(left, right):
-        channels_last = left.contiguous()[None, :, None].permute(0, 3, 1, 2)
-        image = F.conv2d(channels_last, right[:, :, None, None])
-        return image.permute(0, 2, 3, 1).reshape(left.shape[0], right.shape[0])
-    if _is_large_on_cpu(left, right) and 1 < len(left) <= min(_FEW_ROWS, left.shape[1] // 8):
+    if is_traced() or not _is_large_on_cpu(left, right.T):
+        return F.linear(left, right)
+    if _suits_onednn(left, right.T):
+        return _Linear.apply(left, right)
+    if 1 < len(left) <= min(_FEW_ROWS, left.shape[1] // 8):
         # MKL is up to twice as fast with the long operand first, which pays for the transpose.
         return F.linear(right, left).T.contiguous()
     return F.linear(left, right)
 
 
-def write_linear(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    """Write ``left @ right.T`` into ``out``, which may have another dtype."""
-    if out.dtype != left.dtype or _suits_onednn(left, right):
-        return out.copy_(linear(left, right))
-    return torch.mm(left, right.T, out=out)
+def _product_of_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """Return ``left.T @ right``. oneDNN wants its left operand by rows."""
+    count, width = left.shape
+    pieces = _TRANSPOSED_PIECES if count % _TRANSPOSED_PIECES == 0 and count >= 2048 else 1
+    # A shuffle of channels is PyTorch's one vectorised transpose. A thread takes a piece.
+    channels = left.view(pieces, 1, 1, -1).permute(0, 3, 1, 2)
+    turned = F.channel_shuffle(channels, count // pieces).reshape(pieces, width, -1)
+    first, *rest = map(onednn_linear, turned, right.T.chunk(pieces, 1))
+    for part in rest:
+        first += part
+    return first
 
 
 def _is_large_on_cpu(left: Tensor, right: Tensor) -> bool:
     return (
-        not is_recording()
-        and left.numel() * right.shape[0] >= _MIN_MULTIPLICATIONS
+        left.numel() * right.shape[1] >= _MIN_MULTIPLICATIONS
         and left.is_cpu
         and left.dtype == torch.float32
     )
@@ -51,8 +71,28 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         _ONEDNN_IS_FASTER
         and _is_large_on_cpu(left, right)
-        and min(*left.shape, right.shape[0]) >= _MIN_SIDE
-        # On one thread PyTorch keeps a 1 x 1 convolution from oneDNN.
-        and torch.get_num_threads() > 1
+        # With other strides oneDNN falls back on a loop that is a hundred times slower.
+        and (right.is_contiguous() or right.T.is_contiguous())
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.save_for_forward(left, right)
+        return product(left, right.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (left, right), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            linear(grad, right.T) if needs[0] else None,
+            linear(grad.T, left.T) if needs[1] else None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, of_left: Tensor, of_right: Tensor) -> Tensor:
+        left, right = ctx.saved_tensors
+        return linear(of_left, right) + linear(left, of_right)

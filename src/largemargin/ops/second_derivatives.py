@@ -13,6 +13,7 @@ def grads_by_autograd(
     # A view of its own, or one input's gradient would include what it gets through the other.
     inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
     used = [pair for pair in zip(formula(*inputs), grads, strict=True) if pair[1] is not None]
+    used = [(output, grad) for output, grad in used if output.requires_grad]
     if not used:
         return (None,) * len(inputs)
     outputs, upstream = zip(*used, strict=True)

@@ -36,6 +36,8 @@ def parse_anneal(text: str) -> float | InverseDecay | SelfPaced:
         if name not in _SCHEDULES:
             return float(text)
         numbers = [float(number) for number in arguments.split(",") if arguments]
+        if name == "self-paced" and len(numbers) == 1:
+            numbers.append(float("inf"))  # As runs from before the cap record it.
         return _SCHEDULES[name](*(int(n) if n.is_integer() else n for n in numbers))
     except (TypeError, ValueError) as error:
         raise ValueError(

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from largemargin._checks import can_read
-from largemargin.ops.spec import working_dtype
+from largemargin._torch import can_read
+from largemargin.ops.precision import working_dtype
 
 
 def plain_softmax(x: Tensor, dim: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The passes of `largemargin.ops.fused_softmax` for large CPU tensors.
+"""The passes of `largemargin.ops.softmax.op` for large CPU tensors.
 
 They are PyTorch's kernels, writing into `large_empty`: most of PyTorch's own time is page faults.
 """
@@ -6,8 +6,9 @@ They are PyTorch's kernels, writing into `large_empty`: most of PyTorch's own ti
 import torch
 from torch import Tensor
 
+from largemargin import _torch
 from largemargin.ops.memory import large_empty
-from largemargin.ops.plain_softmax import empty_slices, has_nan_slice
+from largemargin.ops.softmax.plain import empty_slices, has_nan_slice
 
 
 def softmax(x: Tensor, dim: int) -> Tensor:
@@ -18,7 +19,7 @@ def softmax(x: Tensor, dim: int) -> Tensor:
 
 
 def softmax_backward(p: Tensor, grad: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    return torch._softmax_backward_data(grad, p, dim, dtype, grad_input=_like(p))
+    return _torch.softmax_backward(grad, p, dim, dtype, _like(p))
 
 
 def surprise(x: Tensor, index: Tensor, dim: int) -> tuple[Tensor, ...]:

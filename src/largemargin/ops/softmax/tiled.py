@@ -1,4 +1,4 @@
-"""The passes of `largemargin.ops.fused_softmax` on NVIDIA GPUs.
+"""The passes of `largemargin.ops.softmax.op` on NVIDIA GPUs.
 
 PyTorch's kernels would need three more passes to be safe for slices that are all -inf.
 """
@@ -7,11 +7,10 @@ import math
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from largemargin.ops import softmax_kernels as kernels
-from largemargin.ops.tiled import on_device_of
+from largemargin.ops.gpu import next_power_of_2, on_device_of
+from largemargin.ops.softmax import kernels
 
 _TILE_ELEMENTS = 4096
 _MIN_RUN = 32  # Adjacent positions in a tile, so that each load fills a cache line.
@@ -22,6 +21,13 @@ def softmax(x: Tensor, dim: int) -> Tensor:
     dtype = torch.float32 if torch.is_autocast_enabled("cuda") else x.dtype
     probabilities = torch.empty_like(x, dtype=dtype)
     _launch(kernels.softmax_kernel, dim, x, probabilities)
+    return probabilities
+
+
+def mended_softmax(x: Tensor, dim: int) -> Tensor:
+    """PyTorch's softmax and its backward pass, with one more launch. ``x`` is contiguous."""
+    probabilities = x.softmax(dim)
+    _launch(kernels.mend_kernel, dim, x, probabilities.detach())
     return probabilities
 
 
@@ -50,10 +56,10 @@ def surprise_backward(
 def _launch(kernel: Any, dim: int, x: Tensor, *others: Tensor) -> None:
     num_classes, inner = x.shape[dim], math.prod(x.shape[dim + 1 :])
     count = x.numel() // num_classes
-    run = min(triton.next_power_of_2(inner), _MIN_RUN)
-    block_c = min(triton.next_power_of_2(num_classes), _TILE_ELEMENTS // run)
+    run = min(next_power_of_2(inner), _MIN_RUN)
+    block_c = min(next_power_of_2(num_classes), _TILE_ELEMENTS // run)
     block_p = _TILE_ELEMENTS // block_c
     with on_device_of(x):
-        kernel[(triton.cdiv(count, block_p),)](
+        kernel[(-(-count // block_p),)](
             x, *others, count, num_classes, inner, block_p, block_c, num_warps=8
         )

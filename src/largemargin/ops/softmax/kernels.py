@@ -1,4 +1,4 @@
-"""Triton kernels of softmax and its cross-entropy. `largemargin.ops.tiled_softmax` launches them.
+"""Triton kernels of softmax and its cross-entropy. `largemargin.ops.softmax.tiled` launches them.
 
 Layout     A contiguous (outer, C, inner) tensor. A position is an (outer, inner) pair.
 Grid       (position tiles,); a program walks the classes of its positions.
@@ -71,6 +71,27 @@ def softmax_kernel(
         logits = tl.load(x + offsets, mask=inside, other=float("-inf")).to(tl.float32)
         value = tl.exp(logits - peak[:, None]) * inverse[:, None]
         tl.store(out + offsets, value.to(out.dtype.element_ty), mask=inside)
+
+
+# Mend PyTorch's probabilities, which are NaN where a position is all -inf. One value of each
+# position shows that, so nearly always nothing else is read.
+@triton.jit
+def mend_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    num_classes: tl.tensor,
+    inner: tl.tensor,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    offsets, inside = _tile(0, count, num_classes, inner, BLOCK_P, 1)
+    first = tl.load(out + offsets, mask=inside, other=0.0).to(tl.float32)
+    if tl.max((first != first).to(tl.int32)) > 0:
+        _, total = _peak_and_total(x, count, num_classes, inner, BLOCK_P, BLOCK_C)
+        for start in range(0, num_classes, BLOCK_C):
+            at, exists = _tile(start, count, num_classes, inner, BLOCK_P, BLOCK_C)
+            tl.store(out + at, 0.0, mask=exists & (total == 0)[:, None])
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Softmax and its cross-entropy along any axis: the choice of passes, and their autograd."""
 
+import functools
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -7,21 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from largemargin._checks import is_recording
-from largemargin.ops import cpu_softmax
-from largemargin.ops.plain_softmax import plain_softmax, plain_surprise
-from largemargin.ops.rivals import suits_triton
+from largemargin._torch import is_traced
+from largemargin.ops.gpu import suits_triton
 from largemargin.ops.second_derivatives import grads_by_autograd
+from largemargin.ops.softmax import large_cpu
+from largemargin.ops.softmax.plain import plain_softmax, plain_surprise
 
 # From this size on, the C library maps fresh pages for every tensor.
 _LARGE_CPU_ELEMENTS = 2**23
+# Where our kernels beat PyTorch's on an H100 by more than an autograd.Function costs: the fewest
+# classes and elements, along the last axis and along another.
+_LONG_ROWS = (2**15, 2**26)
+_STRIDED_ROWS = (2**8, 2**24)
 
 
 def probabilities(x: Tensor, dim: int) -> Tensor:
     if (passes := _passes_for(x)) is None:
         return plain_softmax(x, dim)
     axis = _axis_in_memory(x, dim)
-    return _Softmax.apply(x.movedim(dim, axis).contiguous(), axis, passes).movedim(axis, dim)
+    ordered = (x if axis == dim else x.movedim(dim, axis)).contiguous()
+    classes, elements = _LONG_ROWS if axis == x.ndim - 1 else _STRIDED_ROWS
+    if passes is large_cpu or (x.shape[dim] >= classes and x.numel() >= elements):
+        result = _Softmax.apply(ordered, axis, passes)
+    else:
+        result = passes.mended_softmax(ordered, axis)
+    return result if axis == dim else result.movedim(axis, dim)
 
 
 def surprise(x: Tensor, labels: Tensor, dim: int) -> Tensor:
@@ -34,12 +45,17 @@ def surprise(x: Tensor, labels: Tensor, dim: int) -> Tensor:
 
 
 def _passes_for(x: Tensor) -> ModuleType | None:
-    if is_recording() or x.numel() == 0:
+    if is_traced() or x.numel() == 0:
         return None
     if suits_triton(x):
-        return import_module("largemargin.ops.tiled_softmax")
+        return _tiled()
     large = x.is_cpu and x.itemsize >= 4 and x.numel() >= _LARGE_CPU_ELEMENTS
-    return cpu_softmax if large else None
+    return large_cpu if large else None
+
+
+@functools.cache
+def _tiled() -> ModuleType:
+    return import_module("largemargin.ops.softmax.tiled")
 
 
 def _axis_in_memory(x: Tensor, dim: int) -> int:

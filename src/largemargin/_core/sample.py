@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from largemargin.ops.spec import Problem, rows_of
+from largemargin._core import recording
+from largemargin.ops.rivals.contract import Problem, Spec, masked_labels, rows_of
 
 
 def sample_size(num_classes: int, num_labels: int, rate: float) -> int:
@@ -14,22 +15,34 @@ def sample_size(num_classes: int, num_labels: int, rate: float) -> int:
     return min(max(math.ceil(num_classes * rate), num_labels + 1), num_classes)
 
 
-def sample_problem(problem: Problem, sub_centers: int, rate: float, sparse: bool) -> Problem:
-    """Return the same problem on a sample of its classes."""
-    features, weight, labels, sum_weight = problem
-    num_classes = weight.shape[0] // sub_centers
+def sample_problem(problem: Problem, spec: Spec, rate: float, sparse: bool) -> Problem:
+    """Return the same problem on a sample of its classes. Ignored labels become -1."""
+    features, weight, labels, class_weight = problem
+    num_classes = weight.shape[0] // spec.sub_centers
     size = sample_size(num_classes, labels.numel(), rate)
-    if size < num_classes:
-        classes = sample_classes(labels.flatten(), num_classes, size)
-    elif sparse:
-        classes = torch.arange(num_classes, device=labels.device)
+
+    def draw(inputs: recording.Tensors) -> recording.Tensors:
+        masked = masked_labels(problem._replace(labels=inputs["labels"]), spec).contiguous()
+        if size < num_classes:
+            classes = sample_classes(masked.flatten(), num_classes, size)
+        else:
+            classes = torch.arange(num_classes, device=masked.device)
+        places = torch.where(masked < 0, -1, torch.searchsorted(classes, masked))
+        return {"classes": classes, "places": places}
+
+    if size == num_classes and not sparse:
+        return problem._replace(labels=masked_labels(problem, spec))
+    if recording.applies_to(labels):
+        key = (sample_classes, num_classes, size, spec.ignore_index)
+        drawn = recording.replay(key, draw, {"labels": labels})
     else:
-        return problem
+        drawn = draw({"labels": labels})
+    rows = rows_of(drawn["classes"], spec.sub_centers).flatten()
     return Problem(
         features,
-        F.embedding(rows_of(classes, sub_centers).flatten(), weight, sparse=sparse),
-        torch.where(labels < 0, -1, torch.searchsorted(classes, labels.contiguous())),
-        None if sum_weight is None else sum_weight[classes],
+        F.embedding(rows, weight, sparse=True) if sparse else weight.index_select(0, rows),
+        drawn["places"],
+        None if class_weight is None else class_weight[drawn["classes"]],
     )
 
 

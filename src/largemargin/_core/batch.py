@@ -1,0 +1,79 @@
+"""A batch, checked and flattened to rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from largemargin._checks import check_features, check_labels, check_number, check_range
+from largemargin._torch import can_read
+from largemargin.ops.precision import working_dtype
+
+Mix = tuple[Tensor, float | Tensor]
+
+
+class Batch(NamedTuple):
+    features: Tensor  # (B, D)
+    labels: Tensor  # (B,), or (2, B) when mixed; int64.
+    share: Tensor | None  # (B,): the second label's share, when mixed; float32 or better.
+
+
+def flatten_features(features: Tensor, weight: Tensor) -> Tensor:
+    check_features(features, weight)
+    return features if features.ndim == 2 else features.reshape(-1, features.shape[-1])
+
+
+def flatten_batch(features: Tensor, weight: Tensor, labels: Tensor, mix: Mix | None) -> Batch:
+    rows = flatten_features(features, weight)
+    check_labels("labels", labels, features.shape[:-1], "features", features)
+    if mix is None:
+        return Batch(rows, labels.flatten().long(), None)
+    if not isinstance(mix, (tuple, list)) or len(mix) != 2:
+        raise TypeError(f"mix must be a pair (other_labels, share_of_other), got {type(mix)}.")
+    other, share = mix
+    check_labels("mix's labels", other, features.shape[:-1], "features", features)
+    both = torch.stack([labels.flatten().long(), other.flatten().long()])
+    ones = rows.new_ones(rows.shape[0], dtype=working_dtype(features, weight))
+    return Batch(rows, both, _share_of_rows(share, labels.shape, ones))
+
+
+def _share_of_rows(share: float | Tensor, shape: torch.Size, ones: Tensor) -> Tensor:
+    if not isinstance(share, Tensor):
+        # A product, unlike a fill, lets a compiled graph take each new number as an input.
+        return ones * check_number("mix's share", share, 0, 1)
+    if share.ndim and share.shape != shape:
+        raise ValueError(
+            f"mix's share must be one number, or have the labels' shape {tuple(shape)}, "
+            f"got {tuple(share.shape)}."
+        )
+    check_range("mix's share", share, 1)
+    return ones * (share.flatten() if share.ndim else share).to(ones.dtype)
+
+
+def all_labels_count(labels: Tensor, num_classes: int, ignore_index: int) -> bool:
+    """Whether no label is ignored, which spares a small head a dozen ops. Bad ones are refused.
+
+    Where Python may not look, the answer is False, and `read_labels` checks them on the device.
+    """
+    if not (can_read(labels) and labels.numel()):
+        return False
+    low, high = (bound.item() for bound in torch.aminmax(labels))
+    if low >= 0 and high < num_classes:
+        return not low <= ignore_index <= high
+    _check_range(labels.masked_fill(labels == ignore_index, 0), num_classes, ignore_index)
+    return False
+
+
+def read_labels(labels: Tensor, num_classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Return which labels count, and the labels with 0 for the others, for look-ups."""
+    ignored = labels == ignore_index
+    safe = labels.masked_fill(ignored, 0)
+    if not can_read(labels):
+        _check_range(safe, num_classes, ignore_index)
+        # A graph may look a label up before it checks it, and fail with a message of its own.
+        safe = safe.clamp(0, num_classes - 1)
+    return ~ignored, safe
+
+
+def _check_range(labels: Tensor, num_classes: int, ignore_index: int) -> None:
+    check_range("labels", labels, num_classes - 1, f" or equal ignore_index ({ignore_index})")

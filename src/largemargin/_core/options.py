@@ -1,0 +1,70 @@
+"""The settings that heads and the functional forms share, checked once."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from largemargin import _checks
+from largemargin.margins import Margin
+from largemargin.ops.gpu import default_budget
+from largemargin.ops.precision import product_dtype
+from largemargin.ops.rivals.contract import BACKENDS, Spec
+
+
+class Options(NamedTuple):
+    """`MarginHead`'s arguments of the same names. Nothing in the margin is left open."""
+
+    margin: Margin
+    num_classes: int
+    sub_centers: int = 1
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    sample_rate: float = 1.0
+    sparse: bool = False
+    backend: str = "auto"
+    memory_budget: int | None = None
+
+    @property
+    def scale(self) -> float | None:
+        return self.margin.scale  # type: ignore[return-value]
+
+
+def checked_options(margin: Margin, num_classes: int, **keywords: Any) -> Options:
+    if not isinstance(margin, Margin):
+        raise TypeError(f"margin must be a Margin such as LSoftmax(m=4), got {margin!r}.")
+    num_classes = _checks.check_integer("num_classes", num_classes, minimum=2)
+    given = Options(margin.for_classes(num_classes), num_classes, **keywords)
+    _checks.check_reduction(given.reduction)
+    _checks.check_choice("backend", given.backend, BACKENDS)
+    budget = given.memory_budget
+    return given._replace(
+        sub_centers=_checks.check_integer("sub_centers", given.sub_centers, minimum=1),
+        ignore_index=_checks.check_integer("ignore_index", given.ignore_index),
+        label_smoothing=_checks.check_number("label_smoothing", given.label_smoothing, 0, 1),
+        sample_rate=_checks.check_number("sample_rate", given.sample_rate, 0, 1, above=True),
+        memory_budget=None if budget is None else _checks.check_integer("memory_budget", budget, 1),
+    )
+
+
+def class_sizes(options: Options) -> dict[str, Tensor]:
+    sizes = options.margin.class_sizes()
+    for name, values in sizes.items():
+        _checks.check_class_values(f"the margin's {name}", values, options.num_classes)
+    return sizes
+
+
+def spec_for(options: Options, features: Tensor, weight: Tensor) -> Spec:
+    """Return the op's settings. Call it with the user's features, under the user's autocast."""
+    return Spec(
+        options.backend,
+        options.scale,
+        options.margin.normalize_weight,
+        options.sub_centers,
+        options.ignore_index,
+        options.label_smoothing > 0,
+        product_dtype(features, weight),
+        options.memory_budget or default_budget(weight),
+        torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad),
+    )

@@ -1,0 +1,147 @@
+"""How one call is laid out on the GPU, and the launches that `step` and `top` share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from largemargin.ops import gpu
+from largemargin.ops.rivals.contract import Spec
+from largemargin.ops.rivals.triton.row_kernels import prepare_kernel
+
+TILE_CLASSES = 128
+_WORKING_SHARE = 4  # A run in flight gets this fraction of the budget; kept values get the rest.
+# Descriptors make a kernel a fifth faster and its launch 18 us slower, which small heads feel.
+_FEWEST_LOGITS_FOR_DESCRIPTORS = 2**26
+
+
+class Plan:
+    """The sizes of one call. They may be symbolic until something is launched."""
+
+    def __init__(self, features: Tensor, weight: Tensor, labels_a_row: int, spec: Spec) -> None:
+        self.features, self.weight, self.labels_a_row = features, weight, labels_a_row
+        self.spec, self.centres = spec, spec.sub_centers
+        self.batch, self.width = features.shape
+        self.classes = weight.shape[0] // self.centres
+        self.tile_rows = 128 if self.centres == 1 else 64
+        # Rows of 16 bytes' multiples keep cuBLAS on its fast kernels. A tile of one sub-centre
+        # may not overhang into the next.
+        self.pitch = _round_up(self.width, 8)
+        self.padded = _round_up(self.batch, 16 if self.centres == 1 else self.tile_rows)
+        self.fields = 3 if spec.smoothing else 2
+        # Float32 products are cuBLAS's, which is faster at them; the kernels read its logits.
+        self.stored = spec.dtype == torch.float32
+        # Whether backward's products can take the kept values as they are.
+        self.direct = spec.dtype == torch.bfloat16 and not spec.smoothing
+
+    @property
+    def needs_staging(self) -> bool:
+        weight = self.weight
+        aligned = self.pitch == self.width and weight.storage_offset() % 8 == 0
+        ready = aligned and weight.dtype == self.spec.dtype and weight.is_contiguous()
+        return self.spec.unit_weight or not ready
+
+    def kept_tiles(self) -> Any:
+        """How many tiles of classes forward keeps for backward."""
+        # Smoothing gives every class's best sub-centre a gradient, and a kept 0 does not name it.
+        if not self.spec.keep or (self.spec.smoothing and self.centres > 1 and not self.stored):
+            return 0
+        room = self.spec.budget - self.spec.budget // _WORKING_SHARE
+        return torch.sym_min(tiles_of(self.classes), room // self._tile_bytes(self.spec.dtype))
+
+    def run_classes(self, dtype: torch.dtype | None) -> int:
+        """How many classes to take at a time, when their values are written in ``dtype``."""
+        return max(self.spec.budget // _WORKING_SHARE // self._tile_bytes(dtype), 1) * TILE_CLASSES
+
+    def prepare(
+        self,
+        labels: Tensor | None,
+        outputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    ) -> None:
+        """Launch `prepare_kernel` for its outputs: cast, staged, inverses, table and indices."""
+        (cast, staged, inverses, table, indices), staging = outputs, outputs[1] is not self.weight
+        block_d, block_b, block_r = self.row_blocks()
+        programs = -(-self.padded // block_b) + -(-len(self.weight) // block_r) * staging
+        prepare_kernel[(programs,)](
+            self.features, self.weight, labels, cast, staged if staging else None,
+            inverses if self.spec.unit_weight else None, table, indices, self.spec.scale,
+            self.batch, self.padded, self.classes, self.spec.ignore_index,
+            *self.features.stride(), *self.weight.stride(), self.labels_a_row,
+            self.spec.unit_weight, self.centres, self.width, self.pitch, block_b, block_r, block_d,
+        )  # fmt: skip
+
+    def row_blocks(self) -> tuple[int, int, int]:
+        """The row kernels' width, and how many features or weight rows a program takes."""
+        block_d = gpu.next_power_of_2(self.pitch)
+        return block_d, max(1024 // block_d, 1), max(4096 // block_d, 1)
+
+    def tile_depth(self) -> int:
+        return min(max(gpu.next_power_of_2(self.pitch), 16), 64)
+
+    def launch_tiles(
+        self, kernel: Any, programs: int, arguments: tuple[object, ...], run: range, stored: bool
+    ) -> None:
+        """Launch a kernel of `tile_kernels` with ``programs`` for each tile of rows."""
+        kernel[(-(-self.padded // self.tile_rows) * programs,)](
+            *arguments, self.batch, self.padded, run.start, len(run), stored, self.direct,
+            self.fields, self.labels_a_row, self.centres, self.pitch, self.tile_rows,
+            TILE_CLASSES, self.tile_depth(), num_warps=8 if stored else 4, num_stages=3,
+        )  # fmt: skip
+
+    def operands(self, cast: Tensor, staged: Tensor, run: range) -> tuple[object, object]:
+        """The two sides of the kernels' own product."""
+        depth, by_class = self.tile_depth(), self.rows(staged, run).view(len(run), -1)
+        return self.tiled(cast, self.tile_rows, depth), self.tiled(by_class, TILE_CLASSES, depth)
+
+    def tiled(self, matrix: Tensor, rows: int, columns: int) -> object:
+        """Return a dense matrix as the kernels' `load_tile` and `store_tile` take it."""
+        if (
+            self.padded * len(self.weight) >= _FEWEST_LOGITS_FOR_DESCRIPTORS
+            and gpu.card_of(matrix.device).has_descriptors
+            and matrix.shape[1] * matrix.itemsize % 16 == 0
+        ):
+            return TensorDescriptor.from_tensor(matrix, [rows, columns])
+        return matrix
+
+    def rows(self, matrix: Tensor, run: range) -> Tensor:
+        """The run's rows of a tensor that has one for each of the weight's."""
+        first, stop = run.start * self.centres, run.stop * self.centres
+        return matrix if stop - first == len(matrix) else matrix[first:stop]
+
+    def values(self, flat: Tensor, run: range) -> Tensor:
+        """The run's part of a flat buffer of values, (rows, padded)."""
+        rows, first = len(run) * self.centres, run.start * self.centres * self.padded
+        return flat.as_strided((rows, self.padded), (self.padded, 1), flat.storage_offset() + first)
+
+    def _tile_bytes(self, dtype: torch.dtype | None) -> Any:
+        values = 0 if dtype is None else TILE_CLASSES * self.centres * dtype.itemsize
+        return self.padded * (values + 4 * self.fields)
+
+
+def runs(first: int, stop: int, size: int) -> Iterator[range]:
+    return (range(start, min(start + size, stop)) for start in range(first, stop, size))
+
+
+def tiles_of(classes: int) -> int:
+    return (classes + TILE_CLASSES - 1) // TILE_CLASSES
+
+
+def float32_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return ``left @ right`` in float32, by cuBLAS."""
+    if left.dtype == torch.float32 or not left.is_cuda:
+        # Only CUDA has `out_dtype`; the interpreter's CPU tensors get the same values this way.
+        return torch.mm(left.float(), right.float(), out=out)
+    settings = torch.backends.cuda.matmul
+    if left.dtype != torch.float16 or not settings.allow_fp16_accumulation:
+        return torch.mm(left, right, out_dtype=torch.float32, out=out)
+    settings.allow_fp16_accumulation = False  # PyTorch refuses it with a float32 result.
+    try:
+        return float32_product(left, right, out)
+    finally:
+        settings.allow_fp16_accumulation = True
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return (value + multiple - 1) // multiple * multiple
