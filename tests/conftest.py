@@ -45,3 +45,20 @@ def triton_device(monkeypatch):
 
         mend_bfloat16(monkeypatch)
         yield "cpu"
+
+
+@pytest.fixture
+def gpu_route(triton_device, monkeypatch):
+    """All that a head does on a GPU by default; without one, on CPU tensors by stand-ins."""
+    import gpu_stand_in
+
+    from largemargin import _torch
+    from largemargin._core import recording
+
+    if triton_device == "cpu":
+        monkeypatch.setattr(_torch, "GPU_TYPES", {"cpu"})
+        monkeypatch.setattr(recording, "capture", gpu_stand_in.capture)
+    for cache in ("_GRAPHS", "_CALLS"):
+        monkeypatch.setattr(recording, cache, type(getattr(recording, cache))())
+    gpu_stand_in.logging(monkeypatch)
+    return triton_device
