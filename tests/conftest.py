@@ -26,7 +26,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["plain", "blocked", "triton"])
+@pytest.fixture(params=["auto", "plain", "blocked", "triton"])
 def backend(request):
     """Each back end in turn. Triton's makes the GPU the default device, if there is one."""
     if request.param == "triton":

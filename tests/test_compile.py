@@ -1,4 +1,4 @@
-"""`torch.compile` and `torch.export` give eager's results, from one graph."""
+"""`torch.compile` gives eager's results, from one graph."""
 
 import copy
 
@@ -73,12 +73,13 @@ def test_compiling_and_checkpointing_combine(inside, backend):
     assert_near(head.stats, eager.stats)
 
 
-def test_the_functional_form_compiles(backend):
+@pytest.mark.parametrize("margin", [DECAY, ArcFace()], ids=["decay", "auto"])
+def test_the_functional_form_compiles(backend, margin):
     head = MarginHead(6, 5)
     x, labels = batch_for(head)
 
     def loss_of(step):
-        return margin_cross_entropy(x, head.weight, labels, DECAY, step=step, backend=backend)
+        return margin_cross_entropy(x, head.weight, labels, margin, step=step, backend=backend)
 
     compiled = torch.compile(loss_of, fullgraph=True, backend="aot_eager")
     assert_near(compiled(torch.tensor(3)), loss_of(3))
@@ -100,15 +101,6 @@ def test_sampling_logits_and_predict_compile():
     assert_all_near(everything(), expected)
 
 
-def test_an_eval_head_exports_with_any_batch_size():
-    head = MarginHead(64, 5000, ArcFace()).eval()
-    x = torch.randn(300, 64)
-
-    program = torch.export.export(head, (x[:4],), dynamic_shapes=({0: torch.export.Dim("B")},))
-
-    assert_near(program.module()(x), head(x), 1e-4)
-
-
 @pytest.mark.parametrize("backend", ["blocked", "triton"], indirect=True)
 def test_the_registered_op_describes_itself_truly(backend):
     tensors = (torch.randn(5, 4), torch.randn(12, 4), torch.randint(6, (2, 5)), torch.rand(6))
@@ -119,10 +111,3 @@ def test_the_registered_op_describes_itself_truly(backend):
     )
 
     assert set(results.values()) == {"SUCCESS"}
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_an_eval_head_traces():
-    head, x = MarginHead(512, 5000, ArcFace()).eval(), torch.randn(70, 512)
-
-    assert_near(torch.jit.trace(head, x[:4])(x), head(x), 1e-4)

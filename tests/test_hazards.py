@@ -25,7 +25,7 @@ BASE = (9.784056, [(-1.026182, 3.215499)], [(5.783674, -10.75139), (2.999831, 3.
 TRIO_LOSS, TRIO_GRAD = 4.514732, (-0.140989, -2.341568)
 
 
-@pytest.fixture(params=["logits", "plain", "blocked", "triton", "compiled"])
+@pytest.fixture(params=["logits", "auto", "plain", "blocked", "triton", "compiled"])
 def path(request):
     if request.param == "triton":
         request.getfixturevalue("triton_device")
@@ -319,7 +319,7 @@ def trio_loss(m, backend):
     return lambda x, w: margin_cross_entropy(x, w, labels, margin, backend=backend), inputs
 
 
-@pytest.mark.parametrize("backend", ["plain", "blocked"])
+@pytest.mark.parametrize("backend", ["auto", "plain", "blocked"])
 @pytest.mark.parametrize("m", range(1, 7))
 def test_gradcheck(m, backend):
     assert torch.autograd.gradcheck(*trio_loss(m, backend))
@@ -327,6 +327,7 @@ def test_gradcheck(m, backend):
 
 def test_second_derivatives_are_right_or_refused():
     assert torch.autograd.gradgradcheck(*trio_loss(4, "plain"))
+    assert torch.autograd.gradgradcheck(*trio_loss(4, "auto"))
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.gradgradcheck(*trio_loss(4, "blocked"))
 

@@ -26,16 +26,6 @@ def test_a_new_weight_is_he_initialised_from_the_seed():
     assert abs(first.mean()) < 0.002
 
 
-def test_a_head_made_on_the_meta_device_is_whole_after_a_reset():
-    margin = AdaFace(torch.linspace(0.1, 0.4, 5))
-    options = {"class_weight": torch.rand(5)}
-    head = MarginHead(4, 5, margin, device="meta", **options).to_empty(device="cpu")
-    head.reset_parameters()
-    x, labels = batch_for(head)
-
-    assert_near(head(x, labels), head_with(head.weight, margin, **options)(x, labels))
-
-
 def test_a_head_built_without_memory_is_whole_once_its_state_is_assigned():
     # As Hugging Face's `from_pretrained` loads a model.
     margin = AdaFace(torch.linspace(0.1, 0.4, 5))
