@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import sys
 import pytest
 from toy_data import QUICK_OPTIONS, write_features, write_images
 
-from largemargin import CosFace, InverseDecay, LSoftmax, load_run
+from largemargin import ArcFace, CosFace, InverseDecay, LSoftmax, SelfPaced, load_run
 
 
 def contents(folder):
@@ -30,6 +31,7 @@ def test_run_folder_is_complete(run):
             "--margin CosFace --m .2 --scale 8 --margin-option detach-margin=True",
             CosFace(0.2, 8, detach_margin=True),
         ),
+        ("--margin arcface --scale auto --anneal self-paced", ArcFace().for_classes(3)),
         ("--preset paper-cifar10 --m 3 --epochs 1", LSoftmax(3, InverseDecay(1000, 2e-5, 45))),
     ],
 )
@@ -153,3 +155,32 @@ def test_help_needs_neither_torch_nor_numpy():
 
     assert result.returncode == 0
     assert "--anneal" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "recorded", "margin"),
+    [
+        (
+            "--anneal self-paced",
+            {"m": 4, "anneal": "self-paced:5.0"},
+            LSoftmax(4, SelfPaced(5, math.inf)),
+        ),
+        ("--margin arcface", {"m": 0.5, "scale": 64.0, "easy_margin": False}, ArcFace(0.5, 64)),
+    ],
+)
+def test_a_run_keeps_the_defaults_of_the_first_release(
+    succeed, images, tmp_path, options, recorded, margin
+):
+    command = ["train", images, "--out", tmp_path, *options.split()]
+    succeed(*command, "--stop-after", 1)
+    description = json.loads((tmp_path / "run.json").read_text())
+    description["settings"]["margin_options"] = {
+        "warmup_steps": 0,
+        "detach_margin": False,
+        **recorded,
+    }
+    (tmp_path / "run.json").write_text(json.dumps(description))
+
+    succeed(*command, "--stop-after", 2, "--resume")
+
+    assert load_run(tmp_path).head.margin == margin

@@ -88,3 +88,14 @@ def test_a_trial_of_a_few_steps_and_a_pause_are_not_judged(tmp_path):
 
     assert train(data, tmp_path / "trial", Settings(steps=10))["finished"]
     assert train(data, tmp_path / "pause", Settings(steps=99), stop_after=60)["steps"] == 60
+
+
+def test_weights_that_draw_together_to_soften_a_large_scale_are_no_failure(tmp_path):
+    labels = np.arange(4000) % 2
+    data = write(tmp_path, noise(4000, 5) + 0.5 * labels[:, None], labels)
+    options = {"backbone": "linear", "embedding_size": 4, "weight_decay": 0, "steps": 200}
+
+    summary = train(data, tmp_path / "run", Settings("normface", {"scale": 64}, **options))
+
+    assert summary["test_error"] < 0.35
+    assert torch.cosine_similarity(*load_run(tmp_path / "run").head.weight, dim=0) > 0.9

@@ -53,8 +53,9 @@ def test_every_margin_trains_and_loads(features, tmp_path, margin):
 def test_run_records_the_margins_defaults(features, tmp_path):
     train(features, tmp_path, Settings(**QUICK, margin="arcface", margin_options={"m": 0.2}))
 
-    assert RunFolder.open(tmp_path).settings["margin_options"]["scale"] == "auto"
-    assert load_run(tmp_path).head.margin == ArcFace(0.2)
+    recorded = RunFolder.open(tmp_path).settings["margin_options"]
+    assert (recorded["scale"], recorded["anneal"]) == (5, "self-paced:0.0,2.0")
+    assert load_run(tmp_path).head.margin == ArcFace(0.2).for_classes(4)
 
 
 def test_seed_alone_decides_the_result(images, tmp_path):

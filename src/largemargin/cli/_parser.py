@@ -13,7 +13,9 @@ _DATA = (
     "'digits'; a folder with a subfolder for each class, or of IDX files or CIFAR batches; "
     "an LMDB; a list or CSV of paths and labels; or an .npz of features and labels"
 )
-_ANNEAL = "a constant lambda, self-paced[:MINIMUM] or inverse:BASE,GAMMA,POWER[,MINIMUM[,START]]"
+_ANNEAL = (
+    "a constant lambda, self-paced[:MINIMUM[,CAP]] or inverse:BASE,GAMMA,POWER[,MINIMUM[,START]]"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -111,7 +113,12 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     )
     # torchrun takes --m for an abbreviation of its own options, even after the module's name.
     add("--m", "-m", type=_value, help="the margin's size (lsoftmax: 4); under torchrun write -m")
-    add("--scale", type=float, metavar="S", help="the length of features, for cosine margins")
+    add(
+        "--scale",
+        type=_value,
+        metavar="S",
+        help="the length of features, for cosine margins (default: auto)",
+    )
     add("--anneal", metavar="SCHEDULE", help=f"{_ANNEAL} (default: self-paced)")
     add(
         "--margin-option",

@@ -90,9 +90,13 @@ def _given_settings(options: _Options) -> _Options:
 def _check_unchanged(given: _Options, folder: RunFolder) -> None:
     """Allow the first command to be repeated with --resume, but nothing in it to differ."""
     saved = asdict(saved_settings(folder))
-    margin = saved["margin_options"] | given["margin_options"]
-    if given.get("margin", saved["margin"]) == saved["margin"]:
-        given["margin_options"] = complete_options(saved["margin"], margin)
+    name, recorded, asked = saved["margin"], saved["margin_options"], given["margin_options"]
+    if asked.get("anneal") == "self-paced" and str(recorded.get("anneal")).startswith("self-paced"):
+        del asked["anneal"]  # It stood for the numbers of the release that began the run.
+    if given.get("margin", name) == name:
+        classes = len(folder.class_names)
+        saved["margin_options"] = complete_options(name, recorded, classes)
+        given["margin_options"] = complete_options(name, recorded | asked, classes)
     check_repeated(folder, given, saved)
 
 

@@ -15,8 +15,8 @@ Scale = float | Literal["auto"]
 
 _AUTO_ANNEAL = SelfPaced(0)
 # An open scale and size start small, and grow to the published ones at the number of classes that
-# those were tuned on.
-_PUBLISHED_SCALE, _PUBLISHED_CLASSES, _STEEPNESS = 64.0, 90_000, 6
+# those were tuned on. Up to a few thousand classes, the published ones lose to softmax.
+_PUBLISHED_SCALE, _PUBLISHED_CLASSES, _STEEPNESS = 64.0, 90_000, 10
 _SCALE_PER_LOG_CLASS, _LEAST_SCALE, _LEAST_SHARE = 3.0, 5.0, 0.4
 
 
@@ -125,11 +125,11 @@ class Margin(ABC):
             return self
         growth = min(math.log(num_classes) / math.log(_PUBLISHED_CLASSES), 1) ** _STEEPNESS
         scale = max(_SCALE_PER_LOG_CLASS * math.log(num_classes), _LEAST_SCALE)
-        numbers: dict[str, Any] = {"scale": scale + (_PUBLISHED_SCALE - scale) * growth}
+        numbers: dict[str, Any] = {"scale": round(scale + (_PUBLISHED_SCALE - scale) * growth, 1)}
         published, share = replace(self, **numbers), _LEAST_SHARE + (1 - _LEAST_SHARE) * growth
         for name, value in published._settings():
             if value is not None and getattr(self, name) is None:
-                numbers[name] = value * share
+                numbers[name] = round(value * share, 3)
         return replace(self, **numbers)
 
     @property

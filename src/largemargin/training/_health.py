@@ -20,6 +20,7 @@ _WINDOW = 50  # Also the shortest run whose result is judged; a shorter one is a
 _SHRUNKEN = 0.1
 _NEAR_CHANCE = 0.9
 _TOGETHER = 0.9  # The mean cosine between vectors that have fallen together.
+_IN_LINE = math.cos(math.radians(40))
 _BATCHES_JUDGED = 8
 _FEWEST_TESTED = 100
 
@@ -120,7 +121,11 @@ class Health:
 
     def _crowded_weights(self) -> str | None:
         head = self._job.model.head
-        if not head.margin.normalize_weight:  # What free weights share cancels in the softmax.
+        # On a hard task, weights may also draw together just to make a fixed scale less sure of
+        # itself. In a collapse the features line up with them, or opposite, to evade the margin.
+        angle = fmean(row["target_angle"] for row in self._recent)
+        evades = fmean(row["margin_strength"] for row in self._recent) > 0.5
+        if head.margin.is_identity or not evades or abs(math.cos(angle)) < _IN_LINE:
             return None
         weight = head.weight.detach()
         total = weight.norm(dim=1).clamp_min(1e-12).reciprocal() @ weight

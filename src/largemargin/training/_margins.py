@@ -25,7 +25,8 @@ def parse_anneal(text: str) -> float | InverseDecay | SelfPaced:
     """Return the lambda schedule that a text stands for.
 
     Args:
-        text: A number, ``self-paced[:MINIMUM]`` or ``inverse:BASE,GAMMA,POWER[,MINIMUM[,START]]``.
+        text: A number, ``self-paced[:MINIMUM[,CAP]]`` or
+            ``inverse:BASE,GAMMA,POWER[,MINIMUM[,START]]``. A minimum alone has no cap.
 
     Example:
         >>> parse_anneal("inverse:1000,0.12,1,5")
@@ -41,7 +42,7 @@ def parse_anneal(text: str) -> float | InverseDecay | SelfPaced:
         return _SCHEDULES[name](*(int(n) if n.is_integer() else n for n in numbers))
     except (TypeError, ValueError) as error:
         raise ValueError(
-            "anneal must be a number, self-paced[:MINIMUM] or "
+            "anneal must be a number, self-paced[:MINIMUM[,CAP]] or "
             f"inverse:BASE,GAMMA,POWER[,MINIMUM[,START]], got {text!r} ({error})"
         ) from error
 
@@ -56,7 +57,10 @@ def build_margin(name: str, options: dict[str, Any]) -> Margin:
     known = [setting.name for setting in fields(_MARGINS[name])]
     if unknown := [option for option in options if option not in known]:
         raise ValueError(f"{name} has no setting {unknown[0]}. It has {', '.join(known)}.")
-    if "anneal" in options:
+    if options.get("anneal") == "self-paced" and "scale" in known:
+        # As by default: all of an additive margin, where `SelfPaced()` suits a multiplied angle.
+        options = {**options, "anneal": _MARGINS[name]().anneal}
+    elif "anneal" in options:
         options = {**options, "anneal": parse_anneal(str(options["anneal"]))}
     try:
         return _MARGINS[name](**options)
@@ -64,9 +68,9 @@ def build_margin(name: str, options: dict[str, Any]) -> Margin:
         raise ValueError(f"{name}: {error}") from error
 
 
-def complete_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def complete_options(name: str, options: dict[str, Any], num_classes: int) -> dict[str, Any]:
     """Return all of a margin's settings, so that a run does not depend on later defaults."""
-    margin = build_margin(name, options)
+    margin = build_margin(name, options).for_classes(num_classes)
     if name == "softmax":
         return {}
     options = {setting.name: getattr(margin, setting.name) for setting in fields(margin)}

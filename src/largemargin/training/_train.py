@@ -11,7 +11,7 @@ from largemargin.data import ImageFormat, Samples, Splits, load_splits, reload_s
 from largemargin.models import Model, timm_config
 from largemargin.training._job import Job
 from largemargin.training._loop import fit
-from largemargin.training._margins import complete_options
+from largemargin.training._margins import build_margin, complete_options
 from largemargin.training._processes import (
     fastest_precision,
     on_first_process,
@@ -58,7 +58,7 @@ def train(
         stop_after: Pause once this many steps are finished.
     """
     settings = settings or Settings()
-    options = complete_options(settings.margin, settings.margin_options)
+    build_margin(settings.margin, settings.margin_options)  # A mistake shows before any work.
     place = resolve_device(device)
     with process_group(place):
         if settings.sharded and world_size() == 1:
@@ -67,9 +67,11 @@ def train(
                 "torchrun --nproc-per-node N -m largemargin train DATA --out RUN --sharded"
             )
         on_first_process(lambda: RunFolder.check_free(out, overwrite=overwrite))
-        settings, splits = _load(data, test_data, replace(settings, margin_options=options), place)
+        settings, splits = _load(data, test_data, settings, place)
+        classes = len(splits.train.class_names)
+        options = complete_options(settings.margin, settings.margin_options, classes)
         inputs = splits.image_format or splits.train.inputs.shape[1]
-        settings = resolve_embedding(settings, inputs)
+        settings = resolve_embedding(replace(settings, margin_options=options), inputs)
         model = build_model(settings, inputs, splits.train.class_names, download=True)
         job = _prepare(model, settings, splits, place, workers)
         folder = RunFolder.plan(
