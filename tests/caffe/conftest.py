@@ -48,17 +48,21 @@ def build(tmp_path, write_weights):
 
 @pytest.fixture
 def small_solver(nets, tmp_path):
-    """Write a solver of three steps for some layers. Every batch is the same 40 images."""
+    """Write a solver of three steps for some layers. Return it, and its one test batch."""
 
     def write(layers, settings="base_lr: 0.001"):
-        source = nets / "lsoftmax_lmdb" / "test_lmdb"
-        data = f'data_param {{ source: "{source.as_posix()}" backend: LMDB batch_size: 40 }}'
-        net = f'{{ layer {{ name: "in" type: "Data" top: "x" top: "label" {data} }} {layers} }}'
+        def net(name):
+            source = (nets / "lsoftmax_lmdb" / name).as_posix()
+            data = f'data_param {{ source: "{source}" backend: LMDB batch_size: 40 }}'
+            return (
+                f'{{ layer {{ name: "in" type: "Data" top: "x" top: "label" {data} }} {layers} }}'
+            )
+
         (tmp_path / "solver.prototxt").write_text(
-            f"train_net_param {net} test_net_param {net} "
+            f"train_net_param {net('train_lmdb')} test_net_param {net('test_lmdb')} "
             f'max_iter: 3 test_iter: 1 lr_policy: "fixed" {settings}'
         )
-        samples = read_lmdb(source)
+        samples = read_lmdb(nets / "lsoftmax_lmdb" / "test_lmdb")
         pixels = torch.as_tensor(samples.read(range(40), ImageFormat(1, 28, 28))).float()
         labels = torch.tensor([int(name) for name in samples.label_names])
         return tmp_path / "solver.prototxt", pixels, labels

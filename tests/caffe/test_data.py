@@ -1,4 +1,5 @@
 import io
+import json
 import pickle
 import shutil
 from itertools import islice
@@ -11,12 +12,19 @@ from PIL import Image
 
 from largemargin import load_run
 from largemargin.caffe import read_lmdb, resume_solver, train_solver
-from largemargin.caffe._schema import DatumMessage, NetMessage
-from largemargin.caffe._sources import sampled_rows, wrapping_rows
+from largemargin.caffe._protobuf import message_class
+from largemargin.caffe._schema import NetMessage
+from largemargin.caffe._sources import _read_entries, sampled_rows, wrapping_rows
 from largemargin.caffe._transform import Transform
+from largemargin.cli import main
 from largemargin.data import load_batches
 from largemargin.training import ImageFormat, RunFolder, read_image
 
+DatumMessage = message_class(
+    "Datum",
+    {"channels": 0, "height": 0, "width": 0, "data": b"", "label": 0}
+    | {"float_data": [0.0], "encoded": False},
+)
 RGB = np.arange(2 * 3 * 4 * 5, dtype=np.uint8).reshape(2, 3, 4, 5)
 
 
@@ -143,6 +151,61 @@ def test_lists_may_have_a_root_folder_spaces_and_windows_habits(example, nets, t
 
     expected = first_loss(nets / "lsoftmax_images" / "solver.prototxt", tmp_path / "run")
     assert first_loss(solver, tmp_path / "run") == expected
+
+
+@pytest.mark.parametrize(
+    ("above", "line"),
+    [
+        ("Training set 2017\n", "{} {}"),
+        ("path,label\n", '"{}",{}.0,'),
+        ("", "{} ; {}"),
+        ("", '"{}"  {}'),
+    ],
+)
+def test_a_list_reads_the_same_in_any_dialect(tmp_path, above, line):
+    entries = [("my photos/a, 2.png", 3), ("b.png", -1), ("b.png", -1), ("c", 0)]
+    text = above + "\n".join(line.format(*entry) for entry in entries)
+    (tmp_path / "list.txt").write_text(text, "utf-16")
+
+    assert _read_entries(tmp_path / "list.txt") == entries
+
+
+def test_a_bad_first_line_is_no_title(tmp_path):
+    (tmp_path / "list.txt").write_text("a.png cat\nb.png 1")
+
+    with pytest.raises(ValueError, match="line 1: expected a path and a class number"):
+        _read_entries(tmp_path / "list.txt")
+
+
+def test_copies_of_training_images_are_not_tested_or_evaluated(example, tmp_path, capsys):
+    solver = example("lsoftmax_lmdb", {"test_iter: 2": "test_iter: 99"})
+    folder, image_format = solver.parent, ImageFormat(1, 28, 28)
+    old, new = (
+        read_lmdb(folder / name).read(range(3), image_format).numpy()
+        for name in ("train_lmdb", "test_lmdb")
+    )
+    mixed = write_lmdb(tmp_path / "mixed", *map(raw, [*old[:2], *new], range(5)))
+    net = folder / "net.prototxt"
+    net.write_text(net.read_text().replace("test_lmdb", mixed.as_posix()))
+
+    assert train_solver(solver, tmp_path / "run", steps=1)["test_samples"] == 3
+    assert main(["evaluate", str(tmp_path / "run"), str(mixed), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["samples"] == 3
+
+    net.write_text(net.read_text().replace(mixed.as_posix(), "train_lmdb"))
+    assert train_solver(solver, tmp_path / "same", steps=1)["test_error"] is None
+
+
+@pytest.mark.parametrize("name", ["train_17.png", "test_03.png"])
+def test_resuming_notices_one_changed_pixel_in_either_part(example, tmp_path, name):
+    solver = example("lsoftmax_images")
+    train_solver(solver, tmp_path / "run", stop_after=1)
+    pixels = np.array(Image.open(solver.parent / "images" / name))
+    pixels[0, 0] ^= 1
+    Image.fromarray(pixels).save(solver.parent / "images" / name)
+
+    with pytest.raises(ValueError, match=f"samples have changed.*{name}"):
+        resume_solver(RunFolder.open(tmp_path / "run"))
 
 
 def with_training_records(solver, datums):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 from largemargin import load_run
-from largemargin.caffe import _train, load, read_lmdb, rebuild_model, resume_solver, train_solver
+from largemargin.caffe import _train, load, read_lmdb, resume_solver, train_solver
 from largemargin.caffe._schema import SolverMessage
 from largemargin.caffe._sgd import learning_rate
 from largemargin.cli import main
@@ -272,15 +272,22 @@ def test_tests_use_batch_statistics_if_told_but_the_saved_model_never(small_solv
     torch.testing.assert_close(model(x[:1]), model(x)[:1])
 
 
-def test_a_run_of_version_1_keeps_its_pooling(small_solver, tmp_path):
-    pool = layer("Pooling", "pooling_param { pool: AVE kernel_size: 1 stride: 2 }", "pool")
-    fc = layer("InnerProduct", "inner_product_param { num_output: 10 }", "a", "pool")
-    train_solver(small_solver(pool + fc + loss())[0], tmp_path / "run", steps=1)
-    folder = RunFolder.open(tmp_path / "run")
+def test_a_run_of_version_1_keeps_its_pooling_and_resumes_as_it_would_have(nets, tmp_path):
+    run = shutil.copytree(nets.parents[1] / "fixtures" / "caffe_run_v1", tmp_path / "run")
+    text = (run / "run.json").read_text()
+    (run / "run.json").write_text(text.replace("/tmp/example", (nets / "lsoftmax_lmdb").as_posix()))
 
-    assert rebuild_model(folder).head.in_features == 15 * 15
-    del folder.settings["version"]
-    assert rebuild_model(folder).head.in_features == 14 * 14
+    assert load_run(run).head.in_features == 4 * 4  # Caffe's pooling has a fifth window.
+    assert resume_solver(RunFolder.open(run))["test_loss"] == pytest.approx(2.2199378, abs=1e-5)
+
+
+def test_a_new_run_has_caffes_pooling(small_solver, tmp_path):
+    pool = layer("Pooling", "pooling_param { pool: AVE kernel_size: 3 stride: 7 }", "pool")
+    fc = layer("InnerProduct", "inner_product_param { num_output: 10 }", "a", "pool")
+
+    train_solver(small_solver(pool + fc + loss())[0], tmp_path / "run", steps=1)
+
+    assert load_run(tmp_path / "run").head.in_features == 5 * 5
 
 
 def test_training_runs_with_the_chosen_gpu_current(monkeypatch):

@@ -29,14 +29,6 @@ def naming_layer(layer: Message) -> Any:
     return naming(f"layer {layer.name!r} ({layer.type})")
 
 
-def read_text(path: Path, kind: str) -> str:
-    """Return the text of a file, which the error calls a ``kind``."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"expected a {kind} saved as UTF-8, got other bytes.") from None
-
-
 def read_weights(path: Path) -> dict[str, list[Tensor]]:
     """Return the blobs of each layer of a ``.caffemodel`` that has some."""
     with naming(path):

@@ -318,18 +318,8 @@ _MODEL = {
     "layer": Numbered(100, [{"name": Numbered(1, ""), "blobs": Numbered(7, [_BLOB])}]),
     "layers": Numbered(2, [{"name": Numbered(4, ""), "blobs": Numbered(6, [_BLOB])}]),
 }
-_DATUM = {
-    "channels": Numbered(1, 0),
-    "height": Numbered(2, 0),
-    "width": Numbered(3, 0),
-    "data": Numbered(4, b""),
-    "label": Numbered(5, 0),
-    "float_data": Numbered(6, [0.0]),
-    "encoded": Numbered(7, False),
-}
 
 NetMessage = message_class("Net", _NET)
 SolverMessage = message_class("Solver", _SOLVER)
 ModelMessage = message_class("Model", _MODEL)
 BlobMessage = message_class("Blob", _BLOB)
-DatumMessage = message_class("Datum", _DATUM)

@@ -1,6 +1,5 @@
 """What a ``Data`` or ``ImageData`` layer feeds to a net, and in which order."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,13 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from largemargin.caffe._files import naming, read_mean, read_text
+from largemargin._progress import progress
+from largemargin.caffe._files import naming, read_mean
 from largemargin.caffe._layers.site import options_of
 from largemargin.caffe._paths import SearchPath
 from largemargin.caffe._protobuf import Message, choice
-from largemargin.data import ImageFormat, Samples, load_batches, read_lmdb, some_of, typical_format
+from largemargin.data import (
+    ImageFormat,
+    Samples,
+    is_image_name,
+    load_batches,
+    read_lmdb,
+    read_table,
+    some_of,
+    typical_format,
+    whole_number,
+)
 
-_ENTRY = re.compile(r"(.+?)[\s,;]+([-+]?\d+)")
 _IMAGES_IN_A_MEAN = 10_000
 
 
@@ -97,8 +106,10 @@ def mean_image(samples: Samples, image_format: ImageFormat) -> Tensor:
     rows = sampled_rows(len(samples), _IMAGES_IN_A_MEAN)
     batches = load_batches(samples, image_format, np.array_split(rows, -(-len(rows) // 64)))
     total = torch.zeros(image_format.shape, dtype=torch.int64)
-    for pixels, _ in batches:
-        total += pixels.sum(0)
+    with progress("Averaging images", len(rows)) as bar:
+        for pixels, _ in batches:
+            total += pixels.sum(0)
+            bar.update(len(pixels))
     return total.flip(0) / len(rows)
 
 
@@ -128,14 +139,24 @@ def _read_entries(path: Path) -> list[tuple[str, int]]:
     """Read a list as Caffe does. Unlike in our own lists, a repeated line counts again."""
     entries = []
     with naming(path):
-        for number, line in enumerate(read_text(path, "list of images").splitlines(), start=1):
-            if entry := _ENTRY.fullmatch(line.strip()):
-                entries.append((entry[1].replace("\\", "/"), int(entry[2])))
-            elif line.strip():
-                raise ValueError(f"line {number}: expected a path and a class number: {line!r}.")
+        table = read_table(path, _is_entry)
+        untitled = [row for row in table.above if any(map(is_image_name, row.cells))]
+        for row in untitled + table.rows:
+            cells = [cell for cell in row.cells if cell]
+            if row.text and len(cells) > 2:  # The path has spaces.
+                cells = row.text.rsplit(maxsplit=1)
+            if len(cells) != 2 or (label := whole_number(cells[1])) is None:
+                raise ValueError(f"line {row.line}: expected a path and a class number: {cells}.")
+            entries.append((cells[0].replace("\\", "/"), label))
         if not entries:
-            raise ValueError("it lists no images.")
+            raise ValueError("it has no line with a path and a class number.")
     return entries
+
+
+def _is_entry(cells: list[str]) -> bool:
+    *path, label = [cell for cell in cells if cell] or [""]
+    like_a_path = len(path) == 1 or any(mark in word for word in path for mark in "./\\")
+    return like_a_path and whole_number(label) is not None
 
 
 def _stated_channels(layer: Message) -> int | None:
@@ -157,17 +178,21 @@ def _stated_size(layer: Message) -> tuple[int, int] | None:
 
 
 def _lmdb_format(samples: Samples, channels: int | None) -> ImageFormat:
-    if samples.on_disk:
-        found = _common_format(list(samples.inputs), "Resize them when you make the LMDB")
-        return replace(found, channels=channels or found.channels)
-    if channels not in (None, samples.inputs.shape[1]):
+    raw = samples.inputs[0].shape is not None  # Then all records have that one shape.
+    records = list(samples.inputs[: 1 if raw else None])
+    found = _common_format(records, "Resize them when you make the LMDB")
+    if raw and channels not in (None, found.channels):
         raise ValueError("force_color and force_gray apply only to encoded images.")
-    return ImageFormat(*samples.inputs.shape[1:])
+    return replace(found, channels=channels or found.channels)
 
 
 def _common_format(images: list[str], remedy: str) -> ImageFormat:
     """Return the one size that the images must have, in colour if any of them is."""
-    formats = {typical_format([image]): image for image in images}
+    formats = {}
+    with progress("Reading sizes", len(images)) as bar:
+        for image in images:
+            formats[typical_format([image])] = image
+            bar.update()
     sizes = {found.shape[1:]: image for found, image in formats.items()}
     if len(sizes) > 1:
         examples = some_of([f"{image} is {h} x {w}" for (h, w), image in sizes.items()])

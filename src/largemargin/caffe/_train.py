@@ -27,8 +27,16 @@ from largemargin.caffe._plan import Plan
 from largemargin.caffe._protobuf import Message, choice
 from largemargin.caffe._sgd import CaffeSGD, learning_rate
 from largemargin.caffe._sources import sampled_rows, wrapping_rows
-from largemargin.data import load_batches, load_splits, reload_splits, some_of
-from largemargin.training import CHECKPOINT, Job, RunFolder, check_repeated, fit, resolve_device
+from largemargin.data import find_change, load_batches, reload_splits, some_of
+from largemargin.training import (
+    CHECKPOINT,
+    Job,
+    RunFolder,
+    check_idle,
+    check_repeated,
+    fit,
+    resolve_device,
+)
 
 # What these settings ask for, every run does in its own way.
 _REPLACED = (
@@ -81,7 +89,7 @@ def train_solver(
     plan.solver.max_iter = steps or plan.solver.max_iter
     plan.solver.random_seed = max(plan.solver.random_seed, 0) if seed is None else seed
     saved = _first_weights(plan, weights)
-    feeds = _open_feeds(plan, data, image_size)
+    feeds = Feeds.own(plan) if data is None else Feeds.of_data(plan, str(data), image_size)
     with naming(solver):
         job = _job(plan, feeds, saved, device, precision)
     if replaced := [name for name in _REPLACED if plan.solver.HasField(name)]:
@@ -92,7 +100,6 @@ def train_solver(
         "weights": _absolute(weights),
         "image_size": image_size,
         "precision": precision,
-        "fingerprint": feeds.train.samples.fingerprint(),
     }
     folder = RunFolder.plan(
         Path(out),
@@ -136,14 +143,8 @@ def resume_solver(
     if "weights" in repeated:
         repeated["weights"] = _absolute(repeated["weights"])
     check_repeated(folder, repeated, started)
-    if folder.data:
-        splits = reload_splits(folder.data, None if data is None else str(data))
-        feeds = Feeds.substitute(plan, splits, started["image_size"])
-    elif data is not None:
-        raise ValueError(f"{folder.path} was started on its nets' own sources, without --data.")
-    elif (feeds := Feeds.own(plan)).train.samples.fingerprint() != settings["fingerprint"]:
-        source = options_of(plan.train_source).source
-        raise ValueError(f"{source} is not the data that {folder.path} was started on")
+    check_idle(folder.path)
+    feeds = _reopen_feeds(folder, plan, None if data is None else str(data), started["image_size"])
     saved = {} if (folder.path / CHECKPOINT).exists() else _first_weights(plan, settings["weights"])
     job = _job(plan, feeds, saved, device, settings["precision"])
     return _fit(job, folder, stop_after)
@@ -165,12 +166,25 @@ def _absolute(path: str | PathLike[str] | None) -> str | None:
     return None if path is None else str(Path(path).resolve())
 
 
-def _open_feeds(
-    plan: Plan, data: str | PathLike[str] | None, image_size: tuple[int, int] | None
+def _reopen_feeds(
+    folder: RunFolder, plan: Plan, data: str | None, image_size: tuple[int, int] | None
 ) -> Feeds:
-    if data is None:
-        return Feeds.own(plan)
-    return Feeds.substitute(plan, load_splits(str(data)), image_size)
+    """Open a run's data again, and refuse it if it has changed."""
+    if folder.data and folder.data["path"]:
+        return Feeds.of_splits(plan, reload_splits(folder.data, data), image_size)
+    if data is not None:
+        raise ValueError(f"{folder.path} was started on its nets' own sources, without --data.")
+    feeds = Feeds.own(plan, plain=bool(folder.image_format and folder.image_format.plain))
+    if folder.data:
+        test = feeds.test.samples if feeds.tested else None
+        change = find_change(folder.data, feeds.train.samples, test)
+    else:  # Format version 1 knows its data by this digest alone.
+        same = feeds.train.samples.fingerprint() == folder.settings["fingerprint"]
+        change = None if same else "its samples have changed"
+    if change:
+        source = options_of(plan.train_source).source
+        raise ValueError(f"{source} is not the data that {folder.path} was started on: {change}")
+    return feeds
 
 
 def _job(plan: Plan, feeds: Feeds, weights: Weights, device: str, precision: str) -> Job:
@@ -192,7 +206,7 @@ def _job(plan: Plan, feeds: Feeds, weights: Weights, device: str, precision: str
     train = labelled_by_row(feeds.train.samples, names, head.ignore_index).prepared(train_format)
     batch_size = options_of(plan.train_source).batch_size
     # Other data sets may be sorted by class, where Caffe's were shuffled when they were made.
-    shuffled = feeds.record is not None or plan.train_source.image_data_param.shuffle
+    shuffled = feeds.substituted or plan.train_source.image_data_param.shuffle
 
     def batches(first_step: int) -> Iterator[tuple[Tensor, Tensor]]:
         seed = solver.random_seed if shuffled else None
@@ -216,7 +230,7 @@ def _job(plan: Plan, feeds: Feeds, weights: Weights, device: str, precision: str
     if feeds.tested:
         test = labelled_by_row(feeds.test.samples, names, head.ignore_index)
         size = options_of(plan.test_source).batch_size
-        if feeds.record is None:
+        if not feeds.substituted:
             test = test.select(sampled_rows(len(test), solver.test_iter[0] * size))
         rows = np.split(np.arange(len(test)), range(size, len(test), size))
         job.test_batches = partial(load_batches, test.prepared(test_format), test_format, rows)

@@ -12,6 +12,7 @@ import torch
 from largemargin import training
 from largemargin._files import refuse_existing
 from largemargin.cli._output import check_output, format_report, write_csv, write_npz
+from largemargin.cli._score import evaluate_packed, is_packed, score
 from largemargin.cli._train import train
 from largemargin.data import Samples
 from largemargin.evaluation import compare_all_pairs
@@ -30,6 +31,11 @@ def evaluate(
     as_json: bool = False,
     **source: str,
 ) -> None:
+    if is_packed(Path(source["data"])):
+        if pairs or split:
+            raise ValueError("a .bin file lists its own pairs, so --pairs and --split do not apply")
+        evaluate_packed(fars=far, as_json=as_json, **source)
+        return
     if pairs and split in (None, "auto"):  # A pairs file names its images wherever they lie.
         model, samples, split = _open(split="all", **source)
         record = RunFolder.open(source["run"]).data
@@ -150,5 +156,5 @@ def _open(
 
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    command.__name__: command for command in (train, evaluate, predict, embed, plot)
+    command.__name__: command for command in (train, evaluate, predict, embed, score, plot)
 }

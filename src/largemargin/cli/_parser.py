@@ -50,7 +50,9 @@ def build_parser() -> argparse.ArgumentParser:
     usage = "%(prog)s DATA --out RUN [options]"
     _add_train(command("train", "train a model and write a run folder", usage=usage))
 
-    add = _takes_run(command("evaluate", "score a run on classes, seen or not"), "auto")
+    add = _takes_run(
+        command("evaluate", "score a run on classes, seen or not, or on a .bin of pairs"), "auto"
+    )
     add("--far", type=_rates, metavar="F,F", help="false accept rates (default: 0.01,0.001,0.0001)")
     add(
         "--pairs",
@@ -68,6 +70,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", metavar="FILE", required=True, help="an .npz or .csv file")
     add("--normalize", action="store_true", help="scale each embedding to length 1")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
+
+    _add_score(command("score", "score a list of trials by their embeddings: EER and minDCF"))
 
     add = _takes_run(command("plot", "draw a run, or a lambda schedule"), "auto", optional=True)
     add("--anneal", metavar="SCHEDULE", help=f"draw this instead of a run: {_ANNEAL}")
@@ -89,6 +93,21 @@ def _takes_run(parser: argparse.ArgumentParser, split: str, optional: bool = Fal
     )
     add("--device", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
     return add
+
+
+def _add_score(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("embeddings", metavar="EMBEDDINGS", help="an .npz of embeddings and names, as embed writes")
+    add(
+        "trials", metavar="TRIALS", help="lines of '1 enrol test', 'enrol test target' or two names"
+    )
+    add("--cohort", metavar="FILE", help="an .npz of other classes' embeddings, for AS-norm")
+    add("--top", type=int, metavar="N", help="cohort cosines kept for each side (default: 300)")
+    add("--subtract-mean", metavar="FILE", help="first subtract the mean of this .npz's embeddings")
+    add("--p-target", type=float, metavar="P", help="minDCF's prior (default: 0.01)")
+    add("--out", metavar="FILE", help="write the scores: CSV if FILE is a .csv, else as Kaldi does")
+    add("--overwrite", action="store_true", help="replace FILE if it exists")
+    add("--json", dest="as_json", action="store_true", help="print JSON, with rates as fractions")
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:

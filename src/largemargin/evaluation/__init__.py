@@ -14,6 +14,7 @@ from largemargin.evaluation._pair_list import PairList, read_pairs
 from largemargin.evaluation._roc import Roc
 from largemargin.evaluation._scoring import score_trials
 from largemargin.evaluation._search import Nearest, nearest
+from largemargin.evaluation._trials import Trials, read_trials
 
 __all__ = [
     "AllPairs",
@@ -22,12 +23,14 @@ __all__ = [
     "PackedPairs",
     "PairList",
     "Roc",
+    "Trials",
     "Verification",
     "compare_all_pairs",
     "eer",
     "nearest",
     "read_packed_pairs",
     "read_pairs",
+    "read_trials",
     "recall_at_1",
     "score_trials",
     "search_open_set",

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from largemargin.data import Samples
+
 _FOLDS = 10
 
 
@@ -26,6 +28,13 @@ class PackedPairs:
     images: list[bytes]
     same: NDArray[np.bool_]
     folds: NDArray[np.int64]
+
+    def samples(self) -> tuple[Samples, NDArray[np.int64]]:
+        """Return the distinct images, to embed once, and the pairs' rows ``(P, 2)`` in them."""
+        distinct: dict[bytes, int] = {}
+        rows = [distinct.setdefault(image, len(distinct)) for image in self.images]
+        samples = Samples.from_arrays(np.array(list(distinct), dtype=object))
+        return samples, np.array(rows).reshape(-1, 2)
 
 
 def read_packed_pairs(path: str | PathLike[str]) -> PackedPairs:

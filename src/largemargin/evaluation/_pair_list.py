@@ -17,17 +17,12 @@ from largemargin.data import (
     composed,
     is_image_name,
     read_table,
-    truth_of,
     whole_number,
 )
+from largemargin.evaluation._trials import verdict_of
 
 _Image = tuple[str, int] | str  # A class name and the image's number in that class, or a path.
 _FOLDS = 10
-_VERDICTS = {
-    **dict.fromkeys(("same", "match", "matched", "genuine", "target", "positive"), True),
-    **dict.fromkeys(("different", "diff", "mismatch", "mismatched", "impostor"), False),
-    **dict.fromkeys(("imposter", "nontarget", "negative"), False),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,9 +113,9 @@ def _read_paths(table: Table) -> PairList:
     first, second = zip(*(filter(is_image_name, row.cells) for row in rows), strict=True)
     fold = table.titles.index("fold") if "fold" in table.titles else None
     columns = (
-        [_verdict(row.cell(column)) for row in rows]
+        [verdict_of(row.cell(column)) for row in rows]
         for column in range(len(rows[0].cells))
-        if column != fold and _verdict(rows[0].cell(column)) is not None
+        if column != fold and verdict_of(rows[0].cell(column)) is not None
     )
     readings = sorted({tuple(c) for c in columns}, key=lambda column: column.count(None))
     if not readings or None in readings[0]:
@@ -142,10 +137,6 @@ def _read_paths(table: Table) -> PairList:
         for kind in (same, ~same):
             folds[kind] = np.arange(kind.sum()) * count // kind.sum()
     return PairList(first, second, same, folds)
-
-
-def _verdict(cell: str) -> bool | None:
-    return _VERDICTS.get(cell.lower(), truth_of(cell))
 
 
 def _read_numbered(table: Table) -> PairList:

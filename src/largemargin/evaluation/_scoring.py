@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
+from largemargin._progress import progress
 from largemargin.evaluation._inputs import Values, as_embeddings, as_vector, row_lengths
 from largemargin.evaluation._search import unit_queries
 
@@ -87,13 +87,15 @@ def _cohort_statistics(vectors: Tensor, used: Tensor, cohort: Tensor, top: int) 
     parts, shared = [], 0
     blocks = used.split(max(64, _COSINES // len(cohort)))
     space = cohort.new_empty(len(blocks[0]), len(cohort))
-    for rows in tqdm(blocks, "Scoring the cohort", delay=2, leave=False, disable=None):
-        units = unit_queries(vectors[rows], "embeddings")
-        cosines = torch.mm(units, cohort.T, out=space[: len(rows)]).numpy()
-        cosines.partition(-top)  # NumPy's is vectorised, and several times faster than `topk`.
-        highest = cosines[:, -top:].astype(np.float64)
-        parts.append((highest.mean(1), highest.std(1)))
-        shared += int((highest.max(1) > 1 - _NO_SPREAD).sum())
+    with progress("Scoring the cohort", len(used)) as bar:
+        for rows in blocks:
+            units = unit_queries(vectors[rows], "embeddings")
+            cosines = torch.mm(units, cohort.T, out=space[: len(rows)]).numpy()
+            cosines.partition(-top)  # NumPy's is vectorised, and several times faster than `topk`.
+            highest = cosines[:, -top:].astype(np.float64)
+            parts.append((highest.mean(1), highest.std(1)))
+            shared += int((highest.max(1) > 1 - _NO_SPREAD).sum())
+            bar.update(len(rows))
     statistics = torch.from_numpy(np.concatenate(parts, axis=1))
     if statistics[1].min() < _NO_SPREAD:
         raise ValueError(
