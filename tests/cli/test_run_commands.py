@@ -10,6 +10,9 @@ from sklearn.metrics import roc_curve
 from sklearn.metrics.pairwise import cosine_similarity
 from toy_data import QUICK_OPTIONS, write_features, write_images
 
+from largemargin._progress import progress
+from largemargin.cli import main
+
 
 def test_evaluate_scores_only_what_the_run_held_out(succeed, run, images):
     report = json.loads(succeed("evaluate", run, images, "--json"))
@@ -144,3 +147,66 @@ def test_damaged_or_newer_run_is_refused(fail, run, images, tmp_path, name, chan
     file.write_bytes(change(file.read_bytes()))
 
     assert message in fail("evaluate", file.parent, images)
+
+
+def test_evaluate_leaves_out_training_samples_after_the_data_has_grown(
+    succeed, run, images, tmp_path
+):
+    data = shutil.copytree(images, tmp_path / "data")
+    Image.new("L", (8, 8), 99).save(data / "top" / "a new one.png")
+
+    assert json.loads(succeed("evaluate", run, data, "--json"))["samples"] == 7
+
+
+def test_evaluate_refuses_data_that_was_all_trained_on(succeed, fail, images, tmp_path):
+    succeed("train", images, "--out", tmp_path, "--test-fraction=0", *QUICK_OPTIONS)
+
+    assert "--split train" in fail("evaluate", tmp_path, images)
+    assert "30 in 3 classes, train split" in succeed("evaluate", tmp_path, images, "--split=train")
+
+
+def test_pairs_of_paths_need_no_labels_and_lose_the_trained_ones(succeed, run, images, tmp_path):
+    for file in write_images(tmp_path / "new", ["left", "top"], count=4, seed=1).rglob("*.png"):
+        shutil.copy(file, tmp_path)
+    shutil.rmtree(tmp_path / "new")
+    trained = next(csv.DictReader(io.StringIO(succeed("predict", run, images, "--split=train"))))
+    shutil.copy(images / trained["path"], tmp_path / "seen.png")
+    lines = [
+        f"left_000{i}.png left_000{i + 1}.png 1\nleft_000{i}.png top_000{i}.png 0\n"
+        for i in (1, 2, 3)
+    ]
+    (tmp_path / "pairs.txt").write_text("seen.png left_0001.png 0\n" + "".join(lines))
+
+    text = succeed("evaluate", run, tmp_path, "--pairs", tmp_path / "pairs.txt")
+
+    assert "100.00% +- 0.00% on 6 pairs in 3 folds" in text
+
+
+@pytest.mark.parametrize("name", ["curves.png", "roc.png", "lambda.png"])
+def test_plot_keeps_pictures_that_are_not_its_own(fail, run, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("precious")
+
+    line = fail("plot", *(["--anneal", 5] if name == "lambda.png" else [run, "--out", tmp_path]))
+
+    assert f"{name} exists" in line
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
+
+
+def test_pictures_of_other_data_get_names_of_their_own(succeed, fail, run, tmp_path):
+    copy, other = shutil.copytree(run, tmp_path / "run"), write_images(tmp_path / "new", seed=1)
+
+    succeed("plot", copy, other)
+
+    assert (copy / "features.png").read_bytes() == (run / "features.png").read_bytes()
+    assert "features-new.png exists" in fail("plot", copy, other)
+
+
+def test_long_work_shows_its_progress_in_a_log_too(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(progress.__kwdefaults__, "delay", 0)
+
+    main(["evaluate", str(run), str(write_images(tmp_path, seed=1))])
+
+    log = capsys.readouterr().err
+    for work in ("Listing files", "Checking images", "Embedding", "Classifying", "Comparing pairs"):
+        assert work in log

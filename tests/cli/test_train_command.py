@@ -3,6 +3,7 @@ import math
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from toy_data import QUICK_OPTIONS, write_features, write_images
@@ -184,3 +185,14 @@ def test_a_run_keeps_the_defaults_of_the_first_release(
     succeed(*command, "--stop-after", 2, "--resume")
 
     assert load_run(tmp_path).head.margin == margin
+
+
+def test_an_lmdb_is_trained_on_and_its_held_out_part_found_again(succeed, tmp_path):
+    pytest.importorskip("lmdb")
+    data = Path(__file__).parents[1] / "caffe" / "nets" / "lsoftmax_lmdb" / "test_lmdb"
+
+    succeed("train", data, "--out", tmp_path, *QUICK_OPTIONS, "--stop-after=1")
+    succeed("train", "--out", tmp_path, "--resume", "--stop-after=2")
+
+    report = json.loads(succeed("evaluate", tmp_path, data, "--json"))
+    assert (report["split"], report["samples"]) == ("test", 8)

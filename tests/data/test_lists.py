@@ -120,3 +120,56 @@ def test_ambiguous_or_wrong_lists_name_the_cause(write_list, text, message):
 def test_other_encodings_are_refused_by_name(write_list):
     with pytest.raises(ValueError, match="not UTF-8"):
         load_samples(write_list("b/é.png,b\n", "cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("top", "row"),
+    [
+        ("", "{1} {0}\n"),
+        ("Class list\n", "{0}  {1}\n"),
+        ("path label camera\n", "{0} {1} {2}\n"),
+        ("# label path\n", "{1} {0}\n"),
+        ("", "{2}\t{1}\t{0}\n"),
+        (",image,breed\n", "{2},{0},{1}\n"),
+        ("id,image,breed,width\n", "x{2},{0},{1},64{2}\n"),
+        ('"image"\t"label"\n', '"{2}"\t"{0}"\t"{1}"\n'),
+        ("path,label,note\n", '{0},{1},"never closed\n'),
+        ("path,label,note\n", '{0},{1},"two\nlines"\n'),
+        ("path,label\n", '{0},"{1}\n'),
+        ("| path | label |\n|---|---|\n", "| {0} | {1} |\n"),
+    ],
+)
+def test_columns_are_told_apart(write_list, top, row):
+    file = write_list(top + "".join(map(row.format, NAMES, LABELS, range(3))), "utf-16")
+
+    samples, _ = load_samples(file)
+
+    assert (list(samples.names), list(samples.label_names)) == (NAMES, LABELS)
+
+
+@pytest.mark.parametrize("label", ["nan", "NA", "<NA>", "NULL", "None", "-", "?", "#VALUE!"])
+def test_a_missing_label_does_not_become_a_class(write_list, label):
+    with pytest.raises(ValueError, match=r"line 2: .* has no label"):
+        load_samples(write_list(f"a/1.png,cat\nb/é.png,{label}\n"))
+
+
+def test_signs_are_classes_among_other_signs(write_list):
+    assert load_samples(write_list("#,a/1.png\n?,b/é.png\n"))[0].class_names == ["#", "?"]
+
+
+def test_an_unnamed_number_does_not_join_the_label(write_list):
+    with pytest.raises(ValueError, match="several columns"):
+        load_samples(write_list("a/1.png cat 1\nb/é.png cat 2\nb/x,y.png dog 1\n"))
+
+
+def test_a_column_of_truth_values_divides_the_list(write_list):
+    text = "path,is_valid,kind\na/1.png,False,a\na/my photo.JPG,True,a\nb/é.png,False,b\n"
+
+    assert list(load_splits(write_list(text)).test.names) == ["a/my photo.JPG"]
+
+
+def test_a_path_spelled_twice_is_one_training_sample(write_list, tmp_path):
+    text = f"./a/1.png,a,test\nb/é.png,b,train\n{tmp_path}/b/../a/1.png,a,train\n"
+
+    assert len(load_samples(write_list(text), "train")[0]) == 2
+    assert len(load_samples(write_list(text), "all")[0]) == 2

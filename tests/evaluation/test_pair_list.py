@@ -70,3 +70,32 @@ def test_images_are_found_by_class_and_number(tmp_path):
         pairs.rows(classes[1:], paths[1:])
     with pytest.raises(ValueError, match=r"both Bo/Bo_0003\.jpg and Bo/3\.png"):
         pairs.rows([*classes, "Bo"], [*paths, "Bo/3.png"])
+
+
+@pytest.mark.parametrize(
+    ("top", "row", "words"),
+    [
+        ("", "{0} {1} {2}\n", "10"),
+        ("", "{2}\t{0}\t{1}\n", ("1", "-1")),
+        (",left,right,same\n", "{3},faces/{0},./faces/{1},{2}\n", ("True", "False")),
+        ("My pairs\n", "{0};{1};{2}\n", ("target", "nontarget")),
+    ],
+)
+def test_pairs_of_paths_get_folds_with_both_kinds(tmp_path, top, row, words):
+    paths = ["a/1.png", "a/2.png", "b/1.png", "b/2.png"]
+    listed = [(0, 1), (2, 3), (0, 2), (1, 3)]
+    lines = (row.format(paths[i], paths[j], words[n // 2], n) for n, (i, j) in enumerate(listed))
+
+    pairs = read(tmp_path, top + "".join(lines))
+
+    assert list(zip(*pairs.rows([""] * 4, paths), strict=True)) == listed
+    assert pairs.same.tolist() == [True, True, False, False]
+    assert pairs.folds.tolist() == [0, 1, 0, 1]
+
+
+def test_a_fold_column_is_obeyed_and_an_unclear_path_refused(tmp_path):
+    pairs = read(tmp_path, "fold,a,b,same\n1,1.png,2.png,1\n0,1.png,3.png,0\n1,2.png,3.png,0\n")
+
+    assert pairs.folds.tolist() == [1, 0, 1]
+    with pytest.raises(ValueError, match=r"could be both a/1\.png and b/1\.png"):
+        pairs.rows(["a", "b"], ["a/1.png", "b/1.png"])

@@ -1,10 +1,13 @@
 """Class names: their order, and which spellings mean one class."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from largemargin.data._parts import is_container
+
+_INVISIBLE = re.compile("[\\x00\\u00ad\\u200b\\u200e\\u200f\\u2060]")
 
 
 def sorted_classes(names: Iterable[str]) -> list[str]:
@@ -41,10 +44,13 @@ def respelled(names: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def _key(label: str) -> str:
+    if len(label) > 1:  # Full-width letters, invisible marks and a closing period.
+        label = _INVISIBLE.sub("", unicodedata.normalize("NFKC", label))
+        label = re.sub(r"(?<=\w\w)\.$", "", label)
     key = re.sub(r"^(\d+)\.0+$", r"\1", " ".join(label.split()))
     key = str(int(key)) if key.isdecimal() and not key.isascii() else key
-    # Single letters do differ by case.
-    return "/".join(part.casefold() if len(part) > 1 else part for part in key.split("/"))
+    # Single letters do differ by case, as in letter_A and letter_a.
+    return re.sub(r"[^\W\d_]{2,}", lambda word: word[0].casefold(), key)
 
 
 def _loose_key(label: str) -> str:

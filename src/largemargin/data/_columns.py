@@ -19,6 +19,7 @@ _PATH_TITLES = (
 )
 _INDEX_TITLES = ("", "unnamed_0", "index", "idx", "row", "no", "nr", "id", "image_id")
 _NEVER_LABELS = ("width", "height", "note", "notes", "comment", "comments", "url", "date")
+_MOST_PARTS = 5
 
 
 class Columns(NamedTuple):
@@ -33,12 +34,16 @@ class Columns(NamedTuple):
 def regroup_words(table: Table, exists: Callable[[str], bool]) -> Table:
     """Join again the words of paths and labels that spaces have torn apart."""
     spaced = [i for i, row in enumerate(table.rows) if row.text and _path_column(row) is not None]
-    if not spaced:
+    quoted = any('"' in str(table.rows[i].text) for i in spaced)
+    if not spaced or (quoted and len({len(row.cells) for row in table.rows}) == 1):
         return table
     pieces = [_around_path(table.rows[i], exists) for i in spaced]
     befores, paths, afters = (list(column) for column in zip(*pieces, strict=True))
     titles = table.titles
     label = _titled(titles, _LABEL_TITLES)
+    above, widest = table.above, max(len(table.rows[i].cells) for i in spaced)
+    if label is not None and (len(titles) > widest or label == 0 == len(befores[0])):
+        above, label = [], None  # A title such as `Class list`, not a header.
     if label is None:
         befores, afters = _grouped(befores), _grouped(afters)
     rows = list(table.rows)
@@ -47,7 +52,7 @@ def regroup_words(table: Table, exists: Callable[[str], bool]) -> Table:
         if label is not None and (surplus := len(cells) - len(titles)) > 0:
             cells[label : label + surplus + 1] = [" ".join(cells[label : label + surplus + 1])]
         rows[i] = rows[i]._replace(cells=cells)
-    return Table(table.above, rows)
+    return Table(above, rows)
 
 
 def find_columns(table: Table, classes: Collection[str] = ()) -> Columns:
@@ -73,7 +78,8 @@ def find_columns(table: Table, classes: Collection[str] = ()) -> Columns:
     split, parts = _find_split(titles, others, has_label=label is not None)
     others = {i: cells for i, cells in others.items() if i != split}
     if label is None:
-        return Columns(path, _infer_label(titles, others, set(classes)), split, parts)
+        header = titles if len(titles) > max(columns) else []
+        return Columns(path, _infer_label(header, others, set(classes)), split, parts)
     for row in rows:
         if any(row.cells[len(titles) :]):
             raise ValueError(
@@ -96,9 +102,8 @@ def _find_split(
         if title in _SPLIT_TITLES or (title in _PERHAPS_SPLIT_TITLES and plain):
             return i, parts
         # With no other column, `train` and `test` may as well be classes.
-        if (has_label or len(columns) > 1) and (
-            plain == values or (divides and values - {""} == set(parts))
-        ):
+        divides &= values - {""} == set(parts) or (len(plain) > 1 and len(values) <= _MOST_PARTS)
+        if (has_label or len(columns) > 1) and (plain == values or divides):
             return i, parts
         if (marked := part_of(title)) and all(truth_of(value) is not None for value in values):
             other = TEST if marked == TRAIN else TRAIN  # As in fastai's `is_valid`.
@@ -107,13 +112,12 @@ def _find_split(
 
 
 def _infer_label(titles: list[str], columns: dict[int, list[str]], classes: set[str]) -> int | None:
-    titled = len(titles) > max(columns, default=0)
-
     def is_bookkeeping(i: int) -> bool:
-        if titled and (titles[i] in _NEVER_LABELS):
+        if titles and titles[i] in _NEVER_LABELS:
             return True
-        counts = titles[i] in _INDEX_TITLES if titled else i == 0 and len(columns) > 1
-        return counts and _is_index(columns[i])
+        if titles:
+            return titles[i] in _INDEX_TITLES and len(set(columns[i])) == len(columns[i])
+        return i == 0 and len(columns) > 1 and _is_index(columns[i])
 
     found = [i for i in columns if not is_bookkeeping(i)]
     if len(found) > 1 and classes:
@@ -167,7 +171,8 @@ def _grouped(rows: list[list[str]]) -> list[list[str]]:
         if min(map(len, rows)) < 2:
             return False
         values = {words[end] for words in rows}
-        if all(map(is_part, values)):
+        parts = set(map(part_of, values))
+        if all(map(is_part, values)) or (TRAIN in parts and None not in parts and len(parts) > 1):
             return True
         others = {tuple(words[1:] if end == 0 else words[:-1]) for words in rows}
         # In `class 1` and `class 2`, the number is all that tells the labels apart.

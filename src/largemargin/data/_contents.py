@@ -20,38 +20,21 @@ class Contents:
     Attributes:
         parts: The samples of each part that it has.
         skipped: The names of what is not a sample, under the reason.
+        table: All samples in their own order, if the parts are the rows of one table.
+        implied: Whether only the paths in that table divide it, which any other split overrules.
     """
 
     parts: dict[str, Samples]
     skipped: dict[str, list[str]] = field(default_factory=dict)
-
-    @classmethod
-    def of_files(
-        cls,
-        paths: Sequence[str],
-        labels: Sequence[str],
-        names: Sequence[str],
-        parts: Sequence[str],
-        skipped: dict[str, list[str]],
-    ) -> "Contents":
-        """Group files by their part."""
-        files, classes, called, part_of = (
-            np.array(column, dtype=object) for column in (paths, labels, names, parts)
-        )
-        masks = {part: part_of == part for part in set(parts)}
-        found = {
-            part: Samples.from_arrays(files[rows], list(classes[rows]), called[rows])
-            for part, rows in masks.items()
-        }
-        return cls(found, skipped)
-
-    def ordered(self) -> list[Samples]:
-        """Return the parts, the training part first."""
-        return [self.parts[part] for part in _ORDER if part in self.parts]
+    table: Samples | None = None
+    implied: bool = False
 
     def everything(self) -> Samples:
         """Return the samples of all parts."""
-        return joined(self.ordered())
+        return self.table or joined([self.parts[part] for part in _ORDER if part in self.parts])
+
+    def without_implied_parts(self) -> "Contents":
+        return Contents({WHOLE: self.everything()}) if self.implied else self
 
     def roles(self) -> tuple[str, str | None]:
         """Return the part to train on, and the one to test on: a labelled one if there is any."""
@@ -60,6 +43,17 @@ class Contents:
         if first == TEST and VALIDATION in tests and self.parts[TEST].class_names:
             return VALIDATION, TEST  # As in data sets of a development and a test part.
         return first, max(tests, key=lambda part: bool(self.parts[part].class_names), default=None)
+
+
+def by_part(samples: Samples, parts: Sequence[str] | np.ndarray) -> dict[str, Samples]:
+    """Group samples by the part that each belongs to. A part has only the classes that it uses."""
+    names = np.asarray(parts, dtype=object)
+    if len(distinct := set(parts)) == 1:
+        return {str(distinct.pop()): samples}
+    return {
+        str(part): samples.select(names == part).without_empty_classes()
+        for part in sorted(distinct)
+    }
 
 
 class Source(Protocol):

@@ -9,9 +9,10 @@ from PIL import Image
 
 Span = tuple[float, float]
 
-FULL_RANGE = (0, 65535)
+_FULL_RANGE = (0, 65535)
 # What sensors and float files really use. A data set takes the first that holds all its values.
 _WHITES = (1, 2, 4, 255, *(2**bits - 1 for bits in (10, 12, 14, 16, 20, 24, 32)))
+_SATURATED_SHARE = 0.01
 _WIDE_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
 
 
@@ -45,7 +46,7 @@ def span_of(values: np.ndarray) -> Span:
     """Return the range that a data set needs to hold these values."""
     lowest, highest = float(values.min()), float(values.max())
     if highest > 0 and not (values % 257).any():  # Widened from 8 bits, however dim it is.
-        highest = max(highest, FULL_RANGE[1])
+        highest = max(highest, _FULL_RANGE[1])
     return lowest, highest
 
 
@@ -60,11 +61,13 @@ def levels_for(spans: list[Span]) -> Span | None:
 
 def to_8_bit(values: np.ndarray, levels: Span | None, *, floats: bool, clip: bool) -> np.ndarray:
     """Scale values so that ``levels`` become 0 and 255. Others are refused, unless ``clip``."""
-    black, white = levels or ((0, 1) if floats else FULL_RANGE)
+    black, white = levels or ((0, 1) if floats else _FULL_RANGE)
     lowest, highest = values.min(), values.max()
     if floats and white >= 255 and lowest >= black == 0 and highest <= 1:
         white = 1  # Floats from 0 to 1, among files of integers.
-    if not clip and (lowest < black or highest > white):
+    # A few bright spots may pass the range that the training images had, and saturate.
+    allowed = _SATURATED_SHARE * values.size if levels else 0
+    if not clip and np.count_nonzero((values < black) | (values > white)) > allowed:
         raise ValueError(
             f"its values, {lowest:g} to {highest:g}, do not lie between {black:g} and {white:g}, "
             "the range of the bit depth that the model takes"

@@ -4,13 +4,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from largemargin._progress import progress
-from largemargin.data._contents import Contents
+from largemargin.data._contents import Contents, by_part
 from largemargin.data._images import is_image_name
 from largemargin.data._layout import Folder, interpret
-from largemargin.data._lists import read_entries
-from largemargin.data._parts import OTHER, WHOLE, is_part, part_of
+from largemargin.data._lists import read_entries, with_clean_labels
+from largemargin.data._parts import OTHER, TRAIN, WHOLE, is_part, part_of
 from largemargin.data._paths import FileFinder, PathIndex
+from largemargin.data._samples import Samples
 from largemargin.data._text import words_of
 
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
@@ -24,7 +27,9 @@ def read_folder(root: Path) -> Contents | None:
         return None
     images: dict[Folder, list[str]] = {}
     others: list[str] = []
+    folders = []
     for folder, files in walk(root):
+        folders.append(folder)
         if found := list(filter(is_image_name, files)):
             images[folder] = found
         if len(found) < len(files):
@@ -38,7 +43,10 @@ def read_folder(root: Path) -> Contents | None:
     parts, labels = ([meanings[f][i] for f in images for _ in images[f]] for i in (0, 1))
     skipped = {"files that are not of a known image type": others}
     _annotate(root, names, labels, parts, skipped)
-    return Contents.of_files(paths_below(root, names), labels, names, parts, skipped)
+    used = {folder[:depth] for folder in images for depth in range(len(folder) + 1)}
+    empty = [folder for folder in folders if folder not in used and folder[:-1] in used]
+    skipped["folders without images"] = list(map("/".join, empty))
+    return Contents(by_part(files_below(root, names, labels), parts), skipped)
 
 
 def walk(root: Path) -> Iterator[tuple[Folder, list[str]]]:
@@ -65,9 +73,10 @@ def walk(root: Path) -> Iterator[tuple[Folder, list[str]]]:
             waiting += (((*folder, name), above) for name in sorted(subfolders, reverse=True))
 
 
-def paths_below(root: Path, names: list[str]) -> list[str]:
+def files_below(root: Path, names: list[str], labels: list[str]) -> Samples:
     prefix = str(root / "_")[:-1]
-    return [prefix + name.replace("/", os.sep) for name in names]
+    paths = np.array([prefix + name.replace("/", os.sep) for name in names], dtype=object)
+    return Samples.from_arrays(paths, labels, names)
 
 
 def _annotate(
@@ -78,15 +87,16 @@ def _annotate(
     bare = [row for row, part in enumerate(parts) if part not in labelled and part != OTHER]
     (others,) = skipped.values()
     tables = [name for name in others if _may_hold_labels(Path(name))] if bare else []
-    classes, finder = set(labels) - {""}, FileFinder()
-    for table in tables:
+    finder = FileFinder()
+    # The training part first, since its classes tell which column of another table has labels.
+    for table in sorted(tables, key=lambda table: _part_of_table(table) != TRAIN):
+        classes, own = set(labels) - {""}, _part_of_table(table)
         try:
-            entries = read_entries(root / table, finder, classes)
+            entries = with_clean_labels(read_entries(root / table, finder, classes))
         except ValueError as error:
             skipped.setdefault("tables that give no labels", []).append(f"{table} ({error})")
             continue
         others.remove(table)
-        own = next(filter(None, map(part_of, (Path(table).stem, *Path(table).parent.parts))), None)
         rows = [row for row in bare if own is None or parts[row] in (WHOLE, own)]
         index = PathIndex(names[row] for row in rows)
         for entry in entries:
@@ -97,6 +107,10 @@ def _annotate(
                     parts[row] = entry.part if entry.part != WHOLE else own or WHOLE
     if tables and set(parts) != {WHOLE}:
         parts[:] = [OTHER if part == WHOLE else part for part in parts]
+
+
+def _part_of_table(name: str) -> str | None:
+    return next(filter(None, map(part_of, (Path(name).stem, *Path(name).parent.parts))), None)
 
 
 def _may_hold_labels(file: Path) -> bool:

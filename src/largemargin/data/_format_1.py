@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from largemargin.data._contents import Contents
-from largemargin.data._folders import paths_below, walk
+from largemargin.data._folders import files_below, walk
 from largemargin.data._holding_out import stratified
 from largemargin.data._images import is_image_name
 from largemargin.data._layout import Folder
-from largemargin.data._lists import read_entries
+from largemargin.data._lists import locate_entries, read_entries, with_whole_numbers
 from largemargin.data._paths import FileFinder
 from largemargin.data._samples import Samples
+from largemargin.data._sources import DIGITS, open_data
 
 _TRAIN_NAMES = ("train", "training")
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")
@@ -28,9 +29,9 @@ def is_format_1(record: dict[str, Any]) -> bool:
     return "labels" not in record
 
 
-def parts_of_run(data: str | Path, contents: Contents, record: dict[str, Any]) -> _Parts | None:
+def parts_of_run(data: str | Path, record: dict[str, Any]) -> _Parts | None:
     """Return the run's training and test samples, or None if ``data`` is not what it began on."""
-    for train, test in _readings(Path(data), contents):
+    for train, test in _readings(data):
         if train.fingerprint() == record["fingerprint"]:
             if record["test_fraction"] is None:
                 return train, test
@@ -39,20 +40,27 @@ def parts_of_run(data: str | Path, contents: Contents, record: dict[str, Any]) -
     return None
 
 
-def _readings(path: Path, contents: Contents) -> Iterator[_Parts]:
+def _readings(data: str | Path) -> Iterator[_Parts]:
+    """Yield the data as it was read with a column of parts, and without: few were understood."""
+    path = Path(data)
+    if path.is_file() and path.suffix.lower() != ".npz":
+        finder = FileFinder()
+        entries = with_whole_numbers(read_entries(path, finder))
+        entries = list({entry.name: entry for entry in entries}.values())
+        _, names, labels, parts = zip(*entries, strict=True)
+        files = np.array(locate_entries(entries, path, finder), dtype=object)
+        table = Samples.from_arrays(files, labels, names)
+        divided = {part: table.select(np.array(parts) == part) for part in set(parts)}
+        contents = Contents(divided, table=table)
+    else:
+        contents = open_data(data, quiet=True)
     first, second = contents.roles()
-    yield contents.parts[first], contents.parts[second] if second else None
-    if not contents.parts[first].on_disk:
-        if len(contents.parts) > 1:  # A `split` array was not read.
-            whole = contents.everything()
-            rows = np.concatenate([part.names for part in contents.ordered()])
-            yield whole.select(np.argsort(rows, kind="stable")), None
-    elif path.is_dir():
+    if data != DIGITS and path.is_dir() and contents.parts[first].on_disk:
         yield _read_folder(path)
-    elif len(contents.parts) > 1:  # Fewer columns counted as a split, and no folder did.
-        whole = contents.everything()
-        lines = {entry.name: entry.line for entry in reversed(read_entries(path, FileFinder()))}
-        yield whole.select(np.argsort([lines[name] for name in whole.names])), None
+        return
+    yield contents.parts[first], contents.parts[second] if second else None
+    if second and contents.table:
+        yield contents.table, None
 
 
 def _read_folder(root: Path) -> _Parts:
@@ -72,7 +80,7 @@ def _read_folder(root: Path) -> _Parts:
                 classes[folder] = classes.get(folder[:-1]) or own
                 names += ["/".join((*folder, file)) for file in images]
                 labels += [classes[folder]] * len(images)
-        return Samples.from_arrays(np.array(paths_below(root, names), dtype=object), labels, names)
+        return files_below(root, names, labels)
 
     if train is None or not (tests or train in nested):
         return below(()), None

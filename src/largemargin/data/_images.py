@@ -13,7 +13,7 @@ from typing import IO, NamedTuple, Protocol, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from largemargin.data._depth import FULL_RANGE, Span, deep_values, is_deep, span_of, to_8_bit
+from largemargin.data._depth import Span, deep_values, is_deep, span_of, to_8_bit
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
@@ -37,6 +37,7 @@ _TURNS = {
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
 _NEARLY_WHITE = 224
+_PHOTOMETRIC = ExifTags.Base.PhotometricInterpretation
 
 _Result = TypeVar("_Result")
 
@@ -254,8 +255,9 @@ def _in_8_bits(
         image.load()
         return image, None
     values, alpha = deep_values(image, stream)
-    levels = FULL_RANGE if image_format.plain else image_format.levels
-    pixels = to_8_bit(values, levels, floats=image.mode == "F", clip=clip)
+    pixels = to_8_bit(values, image_format.levels, floats=image.mode == "F", clip=clip)
+    if not image_format.plain and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0:
+        pixels = 255 - pixels  # Zero is white, which Pillow heeds only up to 8 bits.
     shown = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     if alpha is not None:
         shown.putalpha(Image.fromarray(alpha))
@@ -263,6 +265,8 @@ def _in_8_bits(
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    if image.mode in ("P", "PA") or (image.mode == "RGB" and image.has_transparency_data):
+        image = image.convert("RGBA")
     transform = _srgb_transform(profile, image.mode) if isinstance(profile, bytes) else None
     return image if transform is None else transform.apply(image)
 

@@ -5,14 +5,17 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from largemargin._progress import progress
 from largemargin.data._classes import refuse_near_twins
 from largemargin.data._columns import find_columns, regroup_words
-from largemargin.data._contents import Contents
+from largemargin.data._contents import Contents, by_part
 from largemargin.data._images import is_image_name
 from largemargin.data._layout import find_parts
-from largemargin.data._parts import TEST, TRAIN, VALIDATION, WHOLE, is_container
+from largemargin.data._parts import TEST, TRAIN, VALIDATION, WHOLE, is_container, part_of
 from largemargin.data._paths import FileFinder
+from largemargin.data._samples import Samples
 from largemargin.data._tables import is_missing, read_table, whole_number
 from largemargin.data._text import composed, some_of
 
@@ -35,8 +38,10 @@ def read_list(file: Path) -> Contents | None:
         return None
     finder = FileFinder()
     try:
-        entries = read_entries(file, finder)
-        paths = _locate(entries, file, finder)
+        listed = with_clean_labels(read_entries(file, finder))
+        # A list called train.csv is one part, from whichever folders it draws.
+        entries = listed if part_of(file.stem) else _divided_by_folder(listed)
+        paths = locate_entries(entries, file, finder)
         kept: dict[str, tuple[str, Entry]] = {}
         repeated, here = [], str(Path.cwd())
         for path, entry in zip(paths, entries, strict=True):
@@ -55,7 +60,8 @@ def read_list(file: Path) -> Contents | None:
     paths = [path for path, _ in kept.values()]
     _, names, labels, parts = zip(*(entry for _, entry in kept.values()), strict=True)
     skipped = {"images that are listed again (in training, if any line says so)": repeated}
-    return Contents.of_files(paths, labels, names, parts, skipped)
+    table = Samples.from_arrays(np.array(paths, dtype=object), labels, names)
+    return Contents(by_part(table, parts), skipped, table, implied=entries is not listed)
 
 
 def read_entries(file: Path, finder: FileFinder, classes: Collection[str] = ()) -> list[Entry]:
@@ -80,11 +86,13 @@ def read_entries(file: Path, finder: FileFinder, classes: Collection[str] = ()) 
             )
         part = WHOLE if split is None else parts[row.cell(split)]
         entries.append(Entry(row.line, name, composed(row.cell(label)), part))
-    return _with_clean_labels(entries if split is not None else _divided_by_folder(entries))
+    return entries
 
 
 def _divided_by_folder(entries: list[Entry]) -> list[Entry]:
     """Obey the paths, if every one of them leads through a folder such as train/ or test/."""
+    if any(entry.part != WHOLE or not entry.label for entry in entries):
+        return entries
     folders = [tuple(entry.name.split("/")[:-1]) for entry in entries]
     places = find_parts(set(folders))
     parts = {place.part for place in places.values()}
@@ -96,27 +104,35 @@ def _divided_by_folder(entries: list[Entry]) -> list[Entry]:
     return [entry._replace(part=places[folder].part) for entry, folder in pairs]
 
 
-def _with_clean_labels(entries: list[Entry]) -> list[Entry]:
+def with_clean_labels(entries: list[Entry]) -> list[Entry]:
+    """Refuse labels that are missing or spelled in two ways."""
     labels = {entry.label for entry in entries}
     missing = set(filter(is_missing, labels))
     if all(len(label) > 1 or label.isdecimal() for label in labels - {"", *_PLACEHOLDERS}):
         missing |= labels.intersection(_PLACEHOLDERS)  # Among single signs, they are classes too.
     # A class can be called None or NA, and then its folder is too.
-    missing -= {e.label for e in entries if e.label in missing and f"/{e.label}/" in f"/{e.name}"}
+    suspects = (entry for entry in entries if entry.label in missing)
+    missing -= {e.label for e in suspects if e.label.lower() in e.name.lower().split("/")[:-1]}
     missing |= labels & {""}
     labelled = {entry.part for entry in entries if entry.label not in missing}
     for entry in entries:
         # A test part may have no labels at all.
         optional = entry.part in (TEST, VALIDATION) and entry.part not in labelled
         if labelled and entry.label in missing and not optional:
-            found = f", only {entry.label!r}" if entry.label else ""
+            found = f", only {entry.label!r}. If that is a class, rename it." if entry.label else ""
             raise ValueError(f"line {entry.line}: {entry.name} has no label{found}")
     labels -= missing
     refuse_near_twins(labels)
-    spelling = dict.fromkeys(missing, "")
-    if all(whole_number(label) is not None for label in labels):  # Perhaps a column of floats.
-        spelling |= {n: str(whole_number(n)) for n in labels if not n.lstrip("+-").isdecimal()}
-    return [e._replace(label=spelling[e.label]) if e.label in spelling else e for e in entries]
+    return with_whole_numbers([e._replace(label="") if e.label in missing else e for e in entries])
+
+
+def with_whole_numbers(entries: list[Entry]) -> list[Entry]:
+    """Spell the labels as integers, if they were saved from a column of floats."""
+    numbers = {label: whole_number(label) for label in {entry.label for entry in entries} - {""}}
+    floats = {label for label in numbers if not label.lstrip("+-").isdecimal()}
+    if None in numbers.values():
+        return entries
+    return [e._replace(label=str(numbers[e.label])) if e.label in floats else e for e in entries]
 
 
 def _starts(file: Path) -> list[Path]:
@@ -127,7 +143,7 @@ def _starts(file: Path) -> list[Path]:
     return [folder, Path(), *(folder / name for name in (file.stem, *beside)), folder / ".."]
 
 
-def _locate(entries: list[Entry], file: Path, finder: FileFinder) -> list[str]:
+def locate_entries(entries: list[Entry], file: Path, finder: FileFinder) -> list[str]:
     """Resolve all paths from the one folder in which the first relative one is found."""
     starts = _starts(file)
     first = next((e.name for e in entries if not Path(e.name).is_absolute()), entries[0].name)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from largemargin.data._contents import Contents
+from largemargin.data._contents import Contents, by_part
 from largemargin.data._parts import TEST, TRAIN, WHOLE, is_part, part_of
 from largemargin.data._samples import Samples, joined
 from largemargin.data._text import some_of, words_of
@@ -56,15 +56,18 @@ def _read_archive(archive: Mapping[str, np.ndarray]) -> Contents:
     if not found:
         raise ValueError(f"expected arrays named features and labels, got {list(archive)}")
     parts = {part: joined(samples) for part, samples in found.items()}
+    table = None
     if TRAIN in parts and WHOLE in parts:
         del parts[WHOLE]
         used -= set(roles[""].values())
     elif set(parts) == {WHOLE}:
         for key in archive:
             if key not in used and (divided := _divided(parts[WHOLE], key, archive)):
-                parts, used = divided, used | {key}
+                table, parts, used = parts[WHOLE], divided, used | {key}
                 break
-    return Contents(parts, {"arrays that are not used": [k for k in archive if k not in used]})
+    return Contents(
+        parts, {"arrays that are not used": [k for k in archive if k not in used]}, table
+    )
 
 
 def _divided(samples: Samples, key: str, archive: Mapping[str, np.ndarray]) -> dict[str, Samples]:
@@ -84,7 +87,7 @@ def _divided(samples: Samples, key: str, archive: Mapping[str, np.ndarray]) -> d
         if unknown := [repr(str(name)) for name in names if not part_of(name)]:
             raise ValueError(f"{key} must hold train, val or test, got {some_of(unknown)}")
         parts = np.array([part_of(name) for name in names])[rows]
-    return {str(part): samples.select(parts == part) for part in np.unique(parts)}
+    return by_part(samples, parts)
 
 
 def _as_inputs(array: np.ndarray) -> np.ndarray:

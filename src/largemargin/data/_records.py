@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from largemargin.data._contents import Contents
 from largemargin.data._decoding import stored_digests
 from largemargin.data._format_1 import is_format_1, parts_of_run
 from largemargin.data._images import ImageFormat
 from largemargin.data._samples import Samples, checked_alike
-from largemargin.data._sources import locate, open_data
+from largemargin.data._sources import locate
 from largemargin.data._text import some_of
 
 Record = dict[str, Any]
@@ -82,30 +81,23 @@ def untrained(samples: Samples, record: Record) -> tuple[Samples, np.ndarray]:
     return others.select(~copies) if copies.any() else others, trained
 
 
-def with_digests(
-    record: Record | None, given: tuple[str | Path, Contents] | None = None
-) -> Record | None:
+def with_digests(record: Record | None, given: str | Path | None = None) -> Record | None:
     """Return a record that has its training samples' digests, or None if they cannot be had.
 
-    Format version 1 has none, so they are taken from the ``given`` data or the run's own.
+    Format version 1 has none, so they are taken from the ``given`` data or else the run's own.
     """
     if record is None or "train_digests" in record:
         return record
     own = record["path"]
-    same_place = given is not None and locate(given[0]) == own
-    parts = None
-    if is_format_1(record):
-        parts = parts_of_run(*given, record) if given else None
-        if not parts and not same_place:
-            with suppress(ValueError, OSError):
-                parts = parts_of_run(own, open_data(own, quiet=True), record)
-    if parts:
-        digests = stored_digests(parts[0].inputs)
-        return {**record, "train_digests": digests[:, None].repeat(2, 1)}
-    if same_place:
+    for data in dict.fromkeys(filter(None, (given, own))) if is_format_1(record) else ():
+        with suppress(ValueError, OSError):
+            if parts := parts_of_run(data, record):
+                digests = stored_digests(parts[0].inputs)
+                return {**record, "train_digests": digests[:, None].repeat(2, 1)}
+    if given is not None and locate(given) == own:
         raise ValueError(
-            f"{own} has changed since training, and the run does not record which of its samples "
-            "it was trained on. To use them all, choose the split 'all'."
+            f"the run does not record which samples of {own} it was trained on, and they can no "
+            "longer be told. To use them all, choose the split 'all'."
         )
     _log.warning("The run does not record its samples, so any that it trained on stay in.")
     return None

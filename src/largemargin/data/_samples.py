@@ -104,6 +104,11 @@ class Samples:
         table = np.array([index.get(name, UNLABELLED) for name in own] + [UNLABELLED])
         return replace(self, labels=table[self.labels], class_names=list(class_names))
 
+    def without_empty_classes(self) -> "Samples":
+        """Return the samples with only those class names that some of them have."""
+        used = np.unique(self.labels[self.labels != UNLABELLED])
+        return self.relabelled([self.class_names[label] for label in used])
+
     def without(self, unwanted: np.ndarray, warning: str) -> "Samples":
         """Return the samples where a mask is false, and log the others' names after ``warning``."""
         if not unwanted.any():

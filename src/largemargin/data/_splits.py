@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from largemargin.data._classes import refuse_near_twins, sorted_classes
+from largemargin.data._classes import refuse_near_twins
 from largemargin.data._contents import Contents
 from largemargin.data._format_1 import is_format_1, parts_of_run
 from largemargin.data._holding_out import hold_out
 from largemargin.data._images import ImageFormat
-from largemargin.data._parts import OTHER
+from largemargin.data._parts import OTHER, TEST, VALIDATION
 from largemargin.data._records import among, describe_samples, find_change, untrained, with_digests
 from largemargin.data._samples import UNLABELLED, Samples, checked_alike
 from largemargin.data._sources import locate, open_data
@@ -71,7 +72,7 @@ def load_splits(
     """
     if test_fraction is not None and not 0 <= test_fraction < 1:
         raise ValueError(f"test_fraction must be at least 0 and below 1, got {test_fraction}")
-    train, test, origin = _labelled_parts(data, test_data)
+    train, test, origin = _labelled_parts(data, test_data, test_fraction)
     if test is not None and test_fraction is not None:
         raise ValueError(f"test_fraction does not apply, as there is a test part for {data}")
     image_format = (choose_format or _compared_format)(train)
@@ -109,8 +110,8 @@ def reload_splits(
     if is_format_1(record):
         splits = _reload_format_1(record, data, test_data)
     else:
-        train, test, origin = _labelled_parts(data, test_data)
         image_format, fraction = record["read_as"], record["test_fraction"]
+        train, test, origin = _labelled_parts(data, test_data, fraction)
         splits, change = None, "it is divided in another way"
         if (test is None) == (fraction is not None):
             train = train.checked(image_format)
@@ -149,11 +150,16 @@ def load_samples(
     contents = open_data(data)
     if split == "all":
         return contents.everything(), split
+    if trained_on and (trained_on["test_path"] or trained_on.get("test_fraction") is not None):
+        contents = contents.without_implied_parts()
     first, second = contents.roles()
     train, test = contents.parts[first], contents.parts[second] if second else None
+    if first in (TEST, VALIDATION) and not test and split == "test":
+        test = train
     if trained_on and is_format_1(trained_on):
-        train, test = parts_of_run(data, contents, trained_on) or (train, test)
-    if record := with_digests(trained_on, (data, contents)):
+        with suppress(ValueError):
+            train, test = parts_of_run(data, trained_on) or (train, test)
+    if record := with_digests(trained_on, data):
         if split != "train" and test and test.class_names:
             rest, trained = untrained(test, record)
             if rest or split == "test":
@@ -175,10 +181,12 @@ def load_samples(
 
 
 def _labelled_parts(
-    data: str | Path, test_data: str | Path | None
+    data: str | Path, test_data: str | Path | None, test_fraction: float | None
 ) -> tuple[Samples, Samples | None, str]:
     """Return the samples to train on, any to test on, and where those come from."""
     contents = open_data(data)
+    if test_data is not None or test_fraction is not None:
+        contents = contents.without_implied_parts()
     first, second = contents.roles()
     train, test = contents.parts[first], contents.parts[second] if second else None
     origin = f"its {second} part"
@@ -188,7 +196,7 @@ def _labelled_parts(
             "or list the labels beside the paths."
         )
     if test_data is not None:
-        test, second, origin = load_samples(test_data)[0], None, str(test_data)
+        test, second, origin = _test_samples(test_data), None, str(test_data)
     _report_unused(contents, (first, second))
     if test is not None and not test.class_names:
         _log.warning("The test part has no labels, so training samples are held out instead.")
@@ -199,13 +207,20 @@ def _labelled_parts(
     return train, test, "held out" if test is None else origin
 
 
+def _test_samples(test_data: str | Path) -> Samples:
+    contents = open_data(test_data).without_implied_parts()
+    first, second = contents.roles()
+    return contents.parts[second or first]
+
+
 def _in_training_classes(
     train: Samples, test: Samples | None, data: str | Path
 ) -> tuple[Samples, Samples | None]:
-    classes = sorted_classes(train.class_names[i] for i in np.unique(train.labels) if i >= 0)
+    train = train.without_unlabelled("Not training on samples without a class")
+    train = train.without_empty_classes()
+    classes = train.class_names
     if len(classes) < 2:
         raise ValueError(f"training needs at least 2 classes, but {data} has {classes}")
-    train = train.without_unlabelled("Not training on samples without a class").relabelled(classes)
     if test is not None:
         test = test.relabelled(classes)
         test = test.without(
@@ -217,11 +232,11 @@ def _in_training_classes(
 def _reload_format_1(
     record: dict[str, Any], data: str | Path, test_data: str | Path | None
 ) -> Splits | None:
-    if (parts := parts_of_run(data, open_data(data), record)) is None:
+    if (parts := parts_of_run(data, record)) is None:
         return None
     test = parts[1]
     if test_data is not None and record["test_fraction"] is None:
-        test = load_samples(test_data)[0]
+        test = _test_samples(test_data)
     train, test = _in_training_classes(parts[0], test, data)
     image_format = record["read_as"]
     train = train.checked(image_format)

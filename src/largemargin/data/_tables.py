@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from largemargin.data._text import words_of
 
 _SEPARATORS = "\t;|, "  # The rarer a mark is within a cell, the sooner it is believed.
+_BLANK = f'{_SEPARATORS}"`-:='  # Empty cells, and the rules and fences of Markdown.
 _LINES_TRIED = 200
 _WORD = re.compile(r'"([^"]*)"(?!\S)|(\S+)')
 _WHOLE_FLOAT = re.compile(r"[-+]?\d+[.,]0+|[-+]?\d(\.\d+)?e\+\d\d", re.IGNORECASE)
@@ -81,7 +82,7 @@ def read_table(path: str | PathLike[str], is_record: IsRecord) -> Table:
             most lines into records, and the first record ends the titles and the header.
     """
     lines = re.split("\r\n|\n|\r", read_text(path).replace("\ufeff", ""))
-    tried = list(islice((line for line in lines if line.strip(f'{_SEPARATORS}"')), _LINES_TRIED))
+    tried = list(islice((line for line in lines if line.strip(_BLANK)), _LINES_TRIED))
 
     def score(separator: str) -> tuple[int, int]:
         records = [cells for line in tried if is_record(cells := _split(line, separator))]
@@ -90,13 +91,13 @@ def read_table(path: str | PathLike[str], is_record: IsRecord) -> Table:
     above: list[Row] = []
     rows: list[Row] = []
     for row, record in _parse(lines, max(_SEPARATORS, key=score), is_record):
-        comment = row.cells[0] == "#" or row.cells[0].startswith("# ")
+        comment = (row.text and row.cells[0] == "#") or row.cells[0].startswith("# ")
         if record and not comment:
             rows.append(row)
         elif not rows:
             if not row.cells[0].startswith("#"):
                 above.append(row)
-            elif not above and not record:  # NumPy writes its header as a comment.
+            elif not record:  # NumPy writes its header as a comment.
                 first = row.cells[0].lstrip("# ")
                 cells = [first, *row.cells[1:]] if first or not row.text else row.cells[1:]
                 above += [row._replace(cells=cells)] if _is_header(cells) else []
@@ -144,7 +145,7 @@ def _parse(lines: Sequence[str], separator: str, is_record: IsRecord) -> Iterato
             reader = csv.reader(pieces, delimiter=mark, skipinitialspace=True, strict=True)
             with suppress(csv.Error):
                 cells, index = [cell.strip() for cell in next(reader)], number - 1 + reader.line_num
-        if not line.strip(f'{_SEPARATORS}"') or not any(cells):
+        if not line.strip(_BLANK) or not any(cells):
             continue
         record = is_record(cells)
         if not record and len(cells) == 1:  # Joined files need not agree on their separator.

@@ -12,6 +12,7 @@ def composed(name: str) -> str:
 
 def words_of(name: str) -> list[str]:
     """Return the lower-case words and numbers of a name such as ``segTrain_2017``."""
+    name = unicodedata.normalize("NFKC", name)
     return re.findall(r"[^\W\d_]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
