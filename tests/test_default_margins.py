@@ -97,11 +97,13 @@ def test_the_default_margin_does_not_undo_fine_tuning_on_long_features():
     def held_out_loss(layer):
         return F.cross_entropy(layer(features[:2000]), labels[:2000]).item()
 
+    batches = torch.randint(2000, 8000, (500, 128))
+
     def gain(margin):
         head = MarginHead.from_linear(trained, margin)
         optimizer = torch.optim.Adam(head.parameters(), lr=5e-3)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 250)
-        for rows in torch.randint(2000, 8000, (250, 128)):
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
+        for rows in batches:
             optimizer.zero_grad()
             head(features[rows], labels[rows]).backward()
             optimizer.step()
