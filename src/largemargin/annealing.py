@@ -70,7 +70,7 @@ class SelfPaced:
             no limit.
     """
 
-    minimum: float = 15
+    minimum: float = 12
     cap: float = 2
 
     def __post_init__(self) -> None:
