@@ -7,9 +7,11 @@ import torch
 
 from benchmarks import growth, inference, options, sampling, sharded, softmax, training_step
 from benchmarks.report import describe_machine, write_to_docs
+from benchmarks.timing import ON_GPU
 
 SECTIONS = {
     "step": training_step.run,
+    "bfloat16": training_step.run_cpu_bfloat16,
     "options": options.run,
     "inference": inference.run,
     "growth": growth.run,
@@ -28,11 +30,15 @@ def main() -> None:
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
     for name in arguments.sections or SECTIONS:
+        if name == "bfloat16" and ON_GPU:
+            continue  # That is what "step" times there.
         random.seed(arguments.seed)
         torch.manual_seed(0)
         result = SECTIONS[name]()
         text = f"{describe_machine()}\n\n{result.text}"
         print(f"\n## {name}\n\n{text}", flush=True)
+        for miss in result.misses:
+            print(f"Target missed: {miss}", flush=True)
         if arguments.write:
             write_to_docs(name, result._replace(text=text))
 

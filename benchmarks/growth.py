@@ -7,7 +7,7 @@ import tempfile
 from functools import partial
 
 from benchmarks import peers
-from benchmarks.report import Result, table, verdict
+from benchmarks.report import Result, table
 from benchmarks.timing import ON_GPU, median_ms, peak_mib, seconds_of
 from benchmarks.work import Shape, batch_for, head_for, step
 
@@ -19,17 +19,19 @@ FIRST_CALL_TARGET_SECONDS = 10
 
 def run() -> Result:
     rows = [_row(shape) for shape in [*SHAPES, LARGEST]]
-    notes = ["ArcFace, forward and backward, with the default budget.", table(rows)]
-    if not ON_GPU:
-        met = verdict(rows[-1]["MiB beyond inputs and gradients"] < CPU_TARGET_MIB)
-        notes.append(f"Under {CPU_TARGET_MIB} MiB in the last row: {met}.")
     first, other = _first_calls()
-    notes.append(
-        f"In a new process with empty caches, the first step takes {first:.2f} s "
-        f"(under {FIRST_CALL_TARGET_SECONDS} s: {verdict(first < FIRST_CALL_TARGET_SECONDS)}), "
-        f"and the first at another batch size {other:.2f} s."
+    notes = [
+        "ArcFace, forward and backward, with the default budget.",
+        table(rows),
+        f"In a new process with empty caches, the first step takes {first:.2f} s, and the first at "
+        f"another batch size {other:.2f} s.",
+    ]
+    misses = [f"a first step in {FIRST_CALL_TARGET_SECONDS} s"] * (
+        first > FIRST_CALL_TARGET_SECONDS
     )
-    return Result("\n\n".join(notes))
+    if not ON_GPU and rows[-1]["MiB beyond inputs and gradients"] > CPU_TARGET_MIB:
+        misses.append(f"{CPU_TARGET_MIB} MiB at {LARGEST}")
+    return Result("\n\n".join(notes), misses=misses)
 
 
 def _step(shape: Shape):

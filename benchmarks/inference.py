@@ -8,23 +8,29 @@ from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.report import Result, ratio, table
-from benchmarks.timing import Run, autocast, median_ms
+from benchmarks.timing import ON_GPU, Run, autocast, median_ms
 from benchmarks.work import Shape, batch_for, check_agreement, head_for, step
 
 SHAPES = [Shape(256, 256, 10), Shape(1, 512, 93431), Shape(256, 512, 10575), Shape(256, 512, 93431)]
+GPU_SHAPE, GPU_PREDICT_TARGET = Shape(1024, 512, 360232), 2
 
 
 def run() -> Result:
-    rows = []
+    rows, misses = [], []
     for margin in peers.MARGINS:
-        for shape in SHAPES:
+        for shape in SHAPES + [GPU_SHAPE] * ON_GPU:
             row: dict[str, object] = {"Margin": margin, "B, D, C": shape}
             for call, (ours, plain) in _calls(margin, shape).items():
                 check_agreement(call, ours(), plain())
                 ms = median_ms({"ours": ours, "plain": plain}, seconds=0.5)
                 row[call] = f"{ms['ours']:.3g} ({ratio(ms['plain'], ms['ours'])})"
+                is_held = shape == GPU_SHAPE and call.startswith("predict")
+                if ms["plain"] < ms["ours"] * (GPU_PREDICT_TARGET if is_held else 1):
+                    misses.append(f"{call} with {margin} at {shape}")
             rows.append(row)
-    return Result(f"Our milliseconds (plain PyTorch's time over ours).\n\n{table(rows)}")
+    return Result(
+        f"Our milliseconds (plain PyTorch's time over ours).\n\n{table(rows)}", misses=misses
+    )
 
 
 def _calls(margin: str, shape: Shape) -> dict[str, tuple[Run, Run]]:

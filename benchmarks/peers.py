@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import torch
@@ -14,28 +15,48 @@ from largemargin import ArcFace, LSoftmax
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+_IS_PML_3 = not version("pytorch-metric-learning").startswith("2.")
 # A constant lambda, because the peers have no annealing.
 MARGINS = {"L-Softmax": LSoftmax(4, anneal=0), "ArcFace": ArcFace(0.5, scale=64)}
 
 
-def hand_written_lsoftmax(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def _scatter(logits: Tensor, column: Tensor, target: Tensor) -> Tensor:
+    return logits.scatter(1, column, target.to(logits.dtype))
+
+
+def select(logits: Tensor, column: Tensor, target: Tensor) -> Tensor:
+    """Put the label's logit in by ``torch.where``, which the compiler fuses and eager pays for."""
+    return torch.where(
+        column == torch.arange(logits.shape[1], device=logits.device), target, logits
+    )
+
+
+def hand_written_lsoftmax(
+    x: Tensor, weight: Tensor, labels: Tensor, put: Loss = _scatter
+) -> Tensor:
     logits, column = F.linear(x, weight), labels[:, None]
     norms = x.norm(dim=1, keepdim=True) * weight[labels].norm(dim=1, keepdim=True)
-    cos = (logits.gather(1, column) / norms).clamp(-1, 1)
+    cos = (_label_logit(logits, column, put) / norms).clamp(-1, 1)
     k = (cos.detach().acos() * (4 / math.pi)).floor()
     square = cos * cos
     psi = (1 - 2 * (k % 2)) * (8 * square * (square - 1) + 1) - 2 * k
-    logits = logits.scatter(1, column, (norms * psi).to(logits.dtype))
-    return F.cross_entropy(logits, labels)
+    return F.cross_entropy(put(logits, column, norms * psi), labels)
 
 
-def hand_written_arcface(x: Tensor, weight: Tensor, labels: Tensor, m: float = 0.5) -> Tensor:
+def hand_written_arcface(x: Tensor, weight: Tensor, labels: Tensor, put: Loss = _scatter) -> Tensor:
     logits, column = F.linear(64 * F.normalize(x), F.normalize(weight)), labels[:, None]
-    cos = logits.gather(1, column).float() / 64
+    cos, m = _label_logit(logits, column, put).float() / 64, 0.5
     turned = cos * math.cos(m) - (1 - cos * cos).clamp_min(1e-12).sqrt() * math.sin(m)
     target = torch.where(cos > -math.cos(m), turned, cos - m * math.sin(m))
-    logits = logits.scatter(1, column, (64 * target).to(logits.dtype))
-    return F.cross_entropy(logits, labels)
+    return F.cross_entropy(put(logits, column, 64 * target), labels)
+
+
+def _label_logit(logits: Tensor, column: Tensor, put: Loss) -> Tensor:
+    if put is _scatter:
+        return logits.gather(1, column)
+    # A gather's gradient is a scatter into zeros, which the compiler would have to store.
+    is_label = column == torch.arange(logits.shape[1], device=logits.device)
+    return torch.where(is_label, logits, 0).sum(1, keepdim=True)
 
 
 HAND_WRITTEN: dict[str, Loss] = {
@@ -44,13 +65,16 @@ HAND_WRITTEN: dict[str, Loss] = {
 }
 
 
-def metric_learning(margin: str, weight: Tensor) -> nn.Module:
-    """Return pytorch-metric-learning's loss, with its own (D, C) copy of the weight."""
+def metric_learning(margin: str, weight: nn.Parameter) -> nn.Module:
+    """Return pytorch-metric-learning's loss on this weight; before version 3, on a (D, C) copy."""
     if margin == "L-Softmax":
         module = losses.LargeMarginSoftmaxLoss(*weight.shape, margin=4, scale=1)
     else:
-        module = losses.ArcFaceLoss(*weight.shape, margin=math.degrees(0.5), scale=64)
-    module.W = nn.Parameter(weight.detach().T.contiguous())
+        module = losses.ArcFaceLoss(*weight.shape, 0.5 if _IS_PML_3 else math.degrees(0.5), 64)
+    if _IS_PML_3:
+        module.weight = weight
+    else:
+        module.W = nn.Parameter(weight.detach().T.contiguous())
     return module
 
 

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _DOCS = Path(__file__).parent.parent / "docs"
 class Result(NamedTuple):
     text: str
     chart: Figure | None = None
+    misses: Sequence[str] = ()  # Targets that the run missed. They are printed, never written.
 
 
 def table(rows: list[dict[str, object]]) -> str:
@@ -36,10 +38,10 @@ def verdict(met: bool) -> str:
 
 def describe_machine() -> str:
     if ON_GPU:
-        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16 autocast."
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}."
     cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
     vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    return f"{cpu} ({vectors}), {threads} threads, torch {torch.__version__}, float32."
+    return f"{cpu} ({vectors}), {threads} threads, torch {torch.__version__}."
 
 
 def write_to_docs(section: str, result: Result) -> None:

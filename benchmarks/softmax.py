@@ -12,10 +12,12 @@ from largemargin import softmax, softmax_cross_entropy
 
 _BATCHES = (16, 8) if ON_GPU else (2, 1)
 SHAPES = [(256, 10), (1024, 10575), (_BATCHES[0], 21, 512, 512), (_BATCHES[1], 150, 256, 256)]
+# Along axis 1 these are long rows, middling rows, many strided classes, and one long column each.
+GPU_SHAPES = [(4096, 65536), (32768, 1000), (256, 1000, 14, 14), (1, 32768, 4096)]
 
 
 def run() -> Result:
-    rows = [row for shape in SHAPES for row in _rows(shape)]
+    rows = [row for shape in SHAPES + GPU_SHAPES * ON_GPU for row in _rows(shape)]
     return Result(f"Float32 along axis 1, in milliseconds.\n\n{table(rows)}")
 
 

@@ -18,12 +18,14 @@ Run = Callable[[], object]
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # Of the products, unless a section says.
 _BURST_SECONDS = 0.03
 
 
-def autocast() -> torch.autocast:
-    """The precision of every contender: float32 on a CPU, and bfloat16 autocast on a GPU."""
-    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU)
+def autocast(dtype: torch.dtype = DTYPE) -> torch.autocast:
+    return torch.autocast(
+        DEVICE.type, dtype if dtype.itemsize == 2 else None, enabled=dtype != torch.float32
+    )
 
 
 def median_ms(

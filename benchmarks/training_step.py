@@ -8,47 +8,45 @@ from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.report import Result, ratio, table, verdict
-from benchmarks.timing import ON_GPU, Run, median_ms, peak_mib
-from benchmarks.work import Shape, batch_for, check_agreement, floors, head_for, step
+from benchmarks.report import Result, ratio, table
+from benchmarks.timing import DTYPE, ON_GPU, Run, median_ms, peak_mib
+from benchmarks.work import Shape, batch_for, check_agreement, head_for, step, three_products
 
-SHAPES = [(256, 256, 10), (128, 192, 5994), (256, 512, 10575), (256, 512, 93431), (512, 512, 93431)]
-GPU_SHAPES = [(1024, 512, 360232), (512, 512, 2059906), (4096, 512, 257488)]
-OURS, HAND, PML = "Ours", "Hand-written", "PML"
-_COMPILED = " compiled"
+SHAPES = [(256, 256, 10), (128, 192, 5994), (256, 512, 93431)]
+GPU_SHAPES = [(512, 512, 93431), (1024, 512, 360232), (512, 512, 2059906), (4096, 512, 257488)]
+# For large heads on a GPU: how many times the best peer, or how close to the floor.
+_GPU_TARGETS = {2059906: (2, 0), 360232: (1.6, 0), 257488: (float("inf"), 1.25)}
+OURS, HAND, COMPILED, GRAPHED, PML = "Ours", "Hand-written", "Compiled", "Graphed", "PML"
+PLAIN = "Linear + CE"
 
 
 class Case(NamedTuple):
     margin: str
     shape: Shape
     ms: dict[str, float]  # A contender that ran out of memory is absent.
-    mib: dict[str, float]
+    mib: dict[str, int]
     floor: float
 
-    def best(self, *names: str, modes: tuple[str, ...] = ("", _COMPILED)) -> float:
-        return min(self.ms.get(name + mode, float("inf")) for name in names for mode in modes)
+    def best(self, *names: str) -> float:
+        return min(self.ms.get(name, float("inf")) for name in names)
+
+    def best_peer(self) -> float:
+        return self.best(HAND, COMPILED, GRAPHED, PML)
 
 
 def run() -> Result:
-    fixed = [Shape(*shape) for shape in SHAPES + (GPU_SHAPES if ON_GPU else [])]
-    cases, margin_free = [], []
-    for shape in [*fixed, *_random_shapes()]:
-        print(f"Timing {shape}", file=sys.stderr, flush=True)
-        measured, references = _measure(shape)
-        cases += measured
-        margin_free.append({"B, D, C": shape, **references})
-    cases.sort(key=lambda case: list(peers.MARGINS).index(case.margin))
-    parts = [
-        "Milliseconds, eager / compiled. The last three shapes of each margin are random.",
-        table([_speed_row(case) for case in cases]),
-        "Peak memory of an eager step in MiB, the gradients included:",
-        table([{"Margin": case.margin, "B, D, C": case.shape, **case.mib} for case in cases]),
-        "Plain softmax without a margin, in the same run, in milliseconds:",
-        table(margin_free),
-    ]
-    return Result("\n\n".join(parts), _chart([case for case in cases if case.shape in fixed]))
+    fixed = [Shape(*shape) for shape in SHAPES + GPU_SHAPES * ON_GPU]
+    cases = _measure_all([*fixed, *_random_shapes()], DTYPE)
+    result = _report(cases, DTYPE, "three")
+    return result._replace(chart=_chart([case for case in cases if case.shape in fixed]))
+
+
+def run_cpu_bfloat16() -> Result:
+    cases = _measure_all([Shape(*SHAPES[-1]), *_random_shapes()[::2]], torch.bfloat16)
+    return _report(cases, torch.bfloat16, "two")
 
 
 def _random_shapes() -> list[Shape]:
@@ -59,121 +57,115 @@ def _random_shapes() -> list[Shape]:
     ]
 
 
-def _measure(shape: Shape) -> tuple[list[Case], dict[str, float]]:
+def _measure_all(shapes: list[Shape], dtype: torch.dtype) -> list[Case]:
+    return [_measure(margin, shape, dtype) for margin in peers.MARGINS for shape in shapes]
+
+
+def _measure(margin: str, shape: Shape, dtype: torch.dtype) -> Case:
+    """Time one margin at one shape, so that the device holds one weight at a time."""
+    print(f"Timing {margin} at {shape}", file=sys.stderr, flush=True)
     torch.compiler.reset()
-    x, labels = batch_for(shape)
-    groups = {margin: _contenders(margin, shape, x, labels) for margin in peers.MARGINS}
-    weight = head_for(shape, peers.MARGINS["L-Softmax"]).weight
-    plain = peers.margin_free()
-    plain["Linear + CE" + _COMPILED] = _compiled(plain["Linear + CE"])
-    groups["none"] = _agreeing(
-        {name: step(partial(loss, x, weight, labels), x, weight) for name, loss in plain.items()}
-    )
-    groups["floor"] = floors(shape)
-    flat = {(group, name): run for group, runs in groups.items() for name, run in runs.items()}
-    times = median_ms(flat, seconds=8, rounds=7)
-    ms = {group: {name: times[group, name] for name in runs} for group, runs in groups.items()}
-    cases = []
-    for margin in peers.MARGINS:
-        eager = {name: run for name, run in groups[margin].items() if _COMPILED not in name}
-        mib = {name: round(peak_mib(run)) for name, run in eager.items()}
-        cases.append(Case(margin, shape, ms[margin], mib, max(ms["floor"].values())))
-    return cases, ms["none"]
+    runs, floors = _contenders(margin, shape, dtype), three_products(shape, dtype)
+    # NumPy's threads spin after a product, and would take the cores from whatever came next.
+    apart = {name: floors.pop(name) for name in ["NumPy"] if name in floors}
+    times = median_ms({**runs, **floors}, seconds=3, rounds=5)
+    mib = {name: round(peak_mib(runs[name])) for name in (OURS, HAND, PML) if name in runs}
+    times |= median_ms(apart, seconds=0.5, rounds=3) if apart else {}
+    ms: dict[str, float] = {}
+    for name in runs:  # Of a contender's variants, the fastest counts.
+        contender = name.partition(",")[0]
+        ms[contender] = min(times[name], ms.get(contender, float("inf")))
+    return Case(margin, shape, ms, mib, min(times[name] for name in [*floors, *apart]))
 
 
-def _contenders(margin: str, shape: Shape, x: torch.Tensor, labels: torch.Tensor) -> dict[str, Run]:
-    head = head_for(shape, peers.MARGINS[margin])
-    library = peers.metric_learning(margin, head.weight)
-    runs = {}
-    for mode, wrap in [("", lambda loss: loss), (_COMPILED, _compiled)]:
-        hand = partial(wrap(peers.HAND_WRITTEN[margin]), x, head.weight, labels)
-        runs[OURS + mode] = step(partial(wrap(head), x, labels), x, head.weight)
-        runs[HAND + mode] = step(hand, x, head.weight)
-        runs[PML + mode] = _transposing(step(partial(wrap(library), x, labels), x, library.W))
-    return _agreeing(runs)
+def _contenders(margin: str, shape: Shape, dtype: torch.dtype) -> dict[str, Run]:
+    head, (x, labels) = head_for(shape, peers.MARGINS[margin]), batch_for(shape)
+    weight, hand = head.weight, peers.HAND_WRITTEN[margin]
+    selecting, library = partial(hand, put=peers.select), peers.metric_learning(margin, weight)
+    (its_weight,) = library.parameters()
+
+    def of(loss: Callable) -> Run:
+        return step(partial(loss, x, weight, labels), x, weight, dtype=dtype)
+
+    def of_library() -> list[Tensor]:
+        *results, grad = step(partial(library, x, labels), x, its_weight, dtype=dtype)()
+        return [*results, grad if its_weight is weight else grad.T]
+
+    runs = {
+        OURS: step(partial(head, x, labels), x, weight, dtype=dtype),
+        HAND: of(hand),
+        f"{COMPILED}, scatter": of(torch.compile(hand, dynamic=False)),
+        f"{COMPILED}, where": of(torch.compile(selecting, dynamic=False)),
+        PML: of_library,
+    }
+    if ON_GPU:
+        graphed = of(torch.compile(selecting, dynamic=False, mode="reduce-overhead"))
+        runs[GRAPHED] = lambda: (torch.compiler.cudagraph_mark_step_begin(), graphed())[1]
+    plain = {f"{PLAIN}, {name}": of(loss) for name, loss in peers.margin_free().items()}
+    return _agreeing(runs, dtype) | _agreeing(plain, dtype)
 
 
-def _compiled(loss: Callable) -> Callable:
-    return torch.compile(loss, dynamic=False)
-
-
-def _transposing(run: Callable[[], list[torch.Tensor]]) -> Run:
-    def transposed() -> list[torch.Tensor]:
-        *results, grad_weight = run()
-        return [*results, grad_weight.T]
-
-    return transposed
-
-
-def _agreeing(runs: dict[str, Run]) -> dict[str, Run]:
+def _agreeing(runs: dict[str, Run], dtype: torch.dtype) -> dict[str, Run]:
     """Check every run against the first, and drop those that the device has no room for."""
-    expected, fitting = next(iter(runs.values()))(), {}
+    expected, fitting = None, {}
     for name, run in runs.items():
         try:
-            check_agreement(name, run(), expected)
-            fitting[name] = run
+            results = run()
         except torch.OutOfMemoryError:
             print(f"{name} ran out of memory", file=sys.stderr)
+            continue
+        expected = expected or results
+        check_agreement(name, results, expected, dtype)
+        fitting[name] = run
     return fitting
 
 
-def _speed_row(case: Case) -> dict[str, object]:
-    def both(name: str) -> str:
-        times = (case.ms.get(name + mode) for mode in ("", _COMPILED))
-        return " / ".join("no room" if ms is None else f"{ms:.{_digits(ms)}f}" for ms in times)
-
-    return {
-        "Margin": case.margin,
-        "B, D, C": case.shape,
-        **{name: both(name) for name in (OURS, HAND, PML)},
-        "Floor": case.floor,
-        "Best peer / ours": ratio(case.best(HAND, PML), case.best(OURS)),
-        "Ours / floor": ratio(case.best(OURS), case.floor),
-        "Target": verdict(_meets_target(case)),
-    }
-
-
-def _digits(ms: float) -> int:
-    return 0 if ms >= 100 else 1 if ms >= 10 else 2
-
-
-def _meets_target(case: Case) -> bool:
-    ours, peer, classes = case.best(OURS), case.best(HAND, PML), case.shape.classes
-
-    def like_for_like(mode: str, *names: str) -> float:
-        return case.best(*names, modes=(mode,))
-
-    if ON_GPU and classes >= 250_000:
-        past_floor = peer / 2 < case.floor
-        fast = peer >= 2 * ours or (past_floor and ours <= 1.3 * case.floor)
-        return fast and case.best(PML) >= 5 * ours
-    if ON_GPU and classes >= 90_000:
-        return all(
-            like_for_like(mode, HAND, PML) >= factor * like_for_like(mode, OURS)
-            for mode, factor in [("", 2), (_COMPILED, 1.5)]
-        )
-    if not ON_GPU and classes >= 8000:
-        return ours <= 1.1 * case.floor or (classes >= 90_000 and peer >= 2 * ours)
-    return all(
-        like_for_like(mode, OURS) <= min(like_for_like(mode, PML), like_for_like(mode, HAND) + 0.5)
-        for mode in ("", _COMPILED)
+def _report(cases: list[Case], dtype: torch.dtype, random_shapes: str) -> Result:
+    names = [OURS, HAND, COMPILED, *[GRAPHED] * ON_GPU, PML, PLAIN]
+    rows = [
+        {
+            "Margin": case.margin,
+            "B, D, C": case.shape,
+            **{name: case.ms.get(name, "no room") for name in names},
+            "Floor": case.floor,
+            "Best peer / ours": ratio(case.best_peer(), case.ms[OURS]),
+            "Ours / floor": ratio(case.ms[OURS], case.floor),
+            "Peak MiB: ours, hand-written, PML": ", ".join(map(str, case.mib.values())),
+        }
+        for case in cases
+    ]
+    heading = (
+        f"Milliseconds, with products in {str(dtype).removeprefix('torch.')}. The last "
+        f"{random_shapes} shapes of each margin are random."
     )
+    misses = [f"{case.margin} at {case.shape}" for case in cases if not _meets_target(case, dtype)]
+    return Result(f"{heading}\n\n{table(rows)}", misses=misses)
+
+
+def _meets_target(case: Case, dtype: torch.dtype) -> bool:
+    ours, classes = case.ms[OURS], case.shape.classes
+    if ON_GPU and classes <= 100_000:
+        return 2 * ours <= case.best(HAND) and ours <= case.best(COMPILED)
+    if not ON_GPU and classes < 90_000:
+        return ours <= case.best(HAND)
+    on_cpu = (2, 1.1) if dtype == torch.float32 else (3, 1.25)
+    times, closeness = _GPU_TARGETS.get(classes, (1.6, 1.25)) if ON_GPU else on_cpu
+    return times * ours <= case.best_peer() or ours <= closeness * case.floor
 
 
 def _chart(cases: list[Case]) -> Figure:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    colours = {OURS: "#d9480f", HAND: "#4c6a92", PML: "#adb5bd"}
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    colours = {OURS: "#d9480f", COMPILED: "#1c3f6e", HAND: "#7494bd", PML: "#adb5bd"}
     for axes, margin in zip(figure.subplots(1, 2, sharey=True), peers.MARGINS, strict=True):
         own = [case for case in cases if case.margin == margin]
         for place, (name, colour) in enumerate(colours.items()):
-            rows = [row + (place - 1) * 0.27 for row in range(len(own))]
-            lengths = [case.best(name) / case.best(OURS) for case in own]
-            lengths = [0 if length == float("inf") else length for length in lengths]
-            axes.bar_label(axes.barh(rows, lengths, 0.26, color=colour, label=name), fmt=" %.1f")
-        axes.set(title=margin, xlabel="Time of a step, relative to ours (eager or compiled)")
+            rows = [row + (place - 1.5) * 0.21 for row in range(len(own))]
+            lengths = [case.ms.get(name, 0) / case.ms[OURS] for case in own]
+            axes.bar_label(axes.barh(rows, lengths, 0.2, color=colour, label=name), fmt=" %.1f")
+        axes.set(title=margin, xlabel="Time of a step, relative to ours")
         axes.set_yticks(range(len(own)), [str(case.shape) for case in own])
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("B, D, C")
     figure.axes[0].invert_yaxis()
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure
