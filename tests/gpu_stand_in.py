@@ -105,10 +105,10 @@ def logging(monkeypatch):
 
     for kind in (InterpretedFunction, JITFunction):
 
-        def run(self, *arguments, _run=kind.run, **keywords):
-            with _one_launch(self.fn.__name__):
-                return _run(self, *arguments, **keywords)
+        def on_grid(self, grid, _on_grid=kind.__getitem__):
+            launch = _on_grid(self, grid)
+            return _one_launch(self.fn.__name__)(lambda *given, **named: launch(*given, **named))
 
-        monkeypatch.setattr(kind, "run", run)
+        monkeypatch.setattr(kind, "__getitem__", on_grid)
     record = recording.capture
     monkeypatch.setattr(recording, "capture", lambda *given: _one_launch("replay")(record(*given)))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -39,7 +40,8 @@ def needs_formulas() -> bool:
 
 def is_exported() -> bool:
     """Whether the graph being made will run without our Python, and perhaps at other sizes."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # Not `is_exporting()`, which torch 2.9's compiler takes for True.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def has_dispatch_mode() -> bool:
@@ -67,6 +69,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def version_of(tensor: Tensor) -> int:
     """A number that every change in place raises, unless it goes through ``data``."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def memory_of(tensor: Tensor) -> StorageWeakRef:
+    """A key that all views of a tensor share. Python's own weak references to it may die early."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def base_of(tensor: Tensor) -> Tensor:

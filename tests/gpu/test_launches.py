@@ -144,9 +144,9 @@ def test_predict_is_the_top_of_the_softmax(margin, rows, classes, k, options):
 @pytest.mark.parametrize(
     ("width", "cast", "options"),
     [
-        (300, torch.bfloat16, {}),
-        (37, torch.bfloat16, {"sub_centers": 2, "memory_budget": 2**17}),
-        (36, torch.float16, {"label_smoothing": 0.1}),
+        (304, torch.bfloat16, {}),
+        (45, torch.bfloat16, {"sub_centers": 2, "memory_budget": 2**17}),
+        (48, torch.float16, {"label_smoothing": 0.1}),
     ],
     ids=str,
 )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from largemargin import _torch
 from largemargin._checks import check_class_values, check_integer, check_numbers
 from largemargin._core import placeholders, state
-from largemargin._core.options import Options, checked_options, class_sizes
+from largemargin._core.options import Options, checked_options, class_sizes, scale_of
 from largemargin._core.tail import Outcome, State
 from largemargin.annealing import InverseDecay
 from largemargin.margins import LSoftmax, Margin
@@ -99,7 +99,7 @@ class HeadBase(nn.Module):
     @property
     def scale(self) -> float | None:
         """The length that features are set to, or None if they keep their own."""
-        return self._options.scale
+        return scale_of(self._options)
 
     @property
     def stats(self) -> Stats:

@@ -26,9 +26,9 @@ class Options(NamedTuple):
     backend: str = "auto"
     memory_budget: int | None = None
 
-    @property
-    def scale(self) -> float | None:
-        return self.margin.scale  # type: ignore[return-value]
+
+def scale_of(options: Options) -> float | None:
+    return options.margin.scale  # type: ignore[return-value]
 
 
 def checked_options(margin: Margin, num_classes: int, **keywords: Any) -> Options:
@@ -59,7 +59,7 @@ def spec_for(options: Options, features: Tensor, weight: Tensor) -> Spec:
     """Return the op's settings. Call it with the user's features, under the user's autocast."""
     return Spec(
         options.backend,
-        options.scale,
+        scale_of(options),
         options.margin.normalize_weight,
         options.sub_centers,
         options.ignore_index,

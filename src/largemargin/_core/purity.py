@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from largemargin._torch import TorchDispatchMode, leaves_of, version_of
+from largemargin._torch import TorchDispatchMode, leaves_of, memory_of, version_of
 
 _CONSTANTS = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 _PURE_PACKAGES = {"torch", "math", "largemargin", "abc", "typing", "operator", "_operator"}
@@ -52,7 +51,7 @@ class Watcher(TorchDispatchMode):
     def __init__(self, inputs: Iterable[Tensor], may_be_random: bool) -> None:
         super().__init__()
         self.is_pure, self._may_be_random = True, may_be_random
-        self._known = WeakIdKeyDictionary({tensor.untyped_storage(): None for tensor in inputs})
+        self._known = set(map(memory_of, inputs))
         self._device = next(iter(inputs)).device
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,11 +62,11 @@ class Watcher(TorchDispatchMode):
             (_WAITS & set(op.tags) and not _is_look_up(op, taken))
             or _is_masked_write(op, taken)
             or (torch.Tag.nondeterministic_seeded in op.tags and not self._may_be_random)
-            or any(tensor.untyped_storage() not in self._known for tensor in taken)
+            or not self._known.issuperset(map(memory_of, taken))
             or any(tensor.device != self._device for tensor in made)
         ):
             self.is_pure = False
-        self._known.update({tensor.untyped_storage(): None for tensor in made})
+        self._known.update(map(memory_of, made))
         return result
 
 

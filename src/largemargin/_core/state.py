@@ -84,7 +84,7 @@ class _Pass:
         self.ledger.passes += 1
 
 
-_LEDGERS: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Ledger]" = weakref.WeakKeyDictionary()
+_LEDGERS: dict[Any, _Ledger] = {}
 
 
 def stamp(step: Tensor, margin_state: Tensor) -> object:
@@ -134,8 +134,12 @@ def count_in_backward(
 
 
 def _ledger_of(step: Tensor) -> _Ledger:
-    storage = step.untyped_storage()
-    return _LEDGERS.get(storage) or _LEDGERS.setdefault(storage, _Ledger())
+    memory = _torch.memory_of(step)
+    if memory not in _LEDGERS:
+        for gone in [other for other in list(_LEDGERS) if other.expired()]:
+            _LEDGERS.pop(gone, None)
+        _LEDGERS[memory] = _Ledger()
+    return _LEDGERS[memory]
 
 
 def _join_pass(step: Tensor) -> _Pass:

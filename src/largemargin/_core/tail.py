@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from largemargin._core.batch import read_labels
-from largemargin._core.options import Options
+from largemargin._core.options import Options, scale_of
 from largemargin.margins import Margin, Target
 from largemargin.ops.rivals.contract import Scores
 from largemargin.ops.rivals.geometry import plain_logit
@@ -61,7 +61,7 @@ def tail(
     margin, labels, counted = options.margin, truth.labels, None
     if not truth.all_count:
         counted, labels = read_labels(labels, options.num_classes, options.ignore_index)
-    plain = plain_logit(scores, options.scale, margin.normalize_weight)
+    plain = plain_logit(scores, scale_of(options), margin.normalize_weight)
     feature_norm, shares, weights = scores.feature_norm, None, counted
     if truth.share is not None:
         feature_norm, shares = (
@@ -106,7 +106,7 @@ def tail(
         look_up=look_up,
         warmup=warmup,
     )
-    logit, strength = _label_logit(margin, target, options.scale, warmup)
+    logit, strength = _label_logit(margin, target, scale_of(options), warmup)
 
     # Past 40, softplus is the identity even in float64.
     losses = surprise = F.softplus(rivals_above(logit), threshold=40)

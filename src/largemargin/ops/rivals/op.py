@@ -80,13 +80,13 @@ def grads_of_table(
 def _wants_plain(problem: Problem, spec: Spec) -> bool:
     if spec.backend == "plain" or problem.weight.is_meta:
         return True
-    if problem.features.shape[0] == 0 or problem.weight.shape[0] == 0 or torch.jit.is_tracing():
+    if problem.features.shape[0] == 0 or problem.weight.shape[0] == 0 or is_exported():
         return True
     if spec.backend != "auto":
         return False
     if torch.compiler.is_compiling():
-        # Inductor fuses a small head's formulas well on a CPU. An export may not fix the batch.
-        return not on_gpu(problem.weight) and not is_exported() and is_tiny(problem, spec)
+        # Inductor fuses a small head's formulas well on a CPU.
+        return not on_gpu(problem.weight) and is_tiny(problem, spec)
     return needs_formulas() and is_tiny(problem, spec)
 
 
