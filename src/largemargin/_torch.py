@@ -8,13 +8,21 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FOREACH_NORM = torch._foreach_norm
+# What ``zero_grad``, ``clip_grad_norm_`` and ``GradScaler`` dispatch for a list of gradients.
+FOREACH_OPS = {
+    "zero_": torch.ops.aten._foreach_zero_.default,
+    "mul_": torch.ops.aten._foreach_mul_.Tensor,
+    "norm": torch.ops.aten._foreach_norm.Scalar,
+}
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # Devices that run ahead of Python. Tests add the CPU, to take the GPU's route without one.
 GPU_TYPES = {"cuda"}
 
@@ -52,10 +60,30 @@ def leaves_of(nested: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
+def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
+    return tree_map_only(kind, function, nested)
+
+
+def without_storage(subclass: Any, like: Tensor) -> Any:
+    """An instance of a subclass whose ``__torch_dispatch__`` gives it its values."""
+    return Tensor._make_wrapper_subclass(
+        subclass, like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
+
+
 def constant_to_compiler(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without its seconds of imports."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_to_compiler
+def may_break_graph() -> bool:
+    """While ``torch.compile`` traces: whether it was called without ``fullgraph=True``."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
 
 
 def without_torch_function() -> AbstractContextManager[object]:
@@ -104,6 +132,11 @@ def backward_pass() -> int | None:
     """The number of the backward pass that this thread is in, if any."""
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
+
+
+def accumulates_gradients() -> bool:
+    """Whether this backward pass ends in every ``grad``, as ``autograd.grad``'s does not."""
+    return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
 
 def when_backward_ends(callback: Callable[[], None]) -> None:

@@ -16,7 +16,9 @@ from largemargin._core.batch import (
 from largemargin._core.call import Prediction
 from largemargin._core.module import DEFAULT_MARGIN, HeadBase
 from largemargin._core.options import spec_for
+from largemargin._torch import is_exported, may_break_graph
 from largemargin.margins import Margin
+from largemargin.ops.deferred.readers import is_deferred
 from largemargin.ops.precision import without_autocast, working_dtype
 from largemargin.ops.rivals.geometry import label_rows
 
@@ -79,6 +81,8 @@ class MarginHead(HeadBase):
             if mix is not None:
                 raise ValueError("labels are required with mix.")
             return self.logits(features)
+        if torch.compiler.is_compiling() and self._leaves_graph():
+            return torch.compiler.disable(MarginHead.forward)(self, features, labels, mix=mix)
         weight, seen = self._whole_weight(), self._see()
         return self._finish(
             call.loss(features, weight, labels, mix, seen.options, seen.state), seen
@@ -166,6 +170,10 @@ class MarginHead(HeadBase):
         with torch.no_grad():
             head.weight.copy_(weight)
         return head
+
+    def _leaves_graph(self) -> bool:
+        """A compiled backward pass can only give the dense gradient."""
+        return is_deferred(self.weight) and not is_exported() and may_break_graph()
 
     def _whole_weight(self) -> Tensor:
         """The weight, gathered if ``fully_shard`` has split it and its forward is not running."""

@@ -14,7 +14,8 @@ from triton.runtime.jit import JITFunction
 
 from largemargin import ArcFace, LSoftmax, MarginHead, softmax, softmax_cross_entropy
 from largemargin.ops import gpu
-from largemargin.ops.rivals.triton import plan, step
+from largemargin.ops.rivals import op as rivals
+from largemargin.ops.rivals.triton import plan
 from largemargin.ops.softmax import op
 
 # The smallest card of each kind: sm_86 runs sm_80's code, and has less shared memory.
@@ -25,6 +26,7 @@ def launch_everything(batch):
     everything = {"sub_centers": 2, "label_smoothing": 0.1, "dtype": torch.float16}
     for dtype, width, margin, options in [
         (torch.bfloat16, 512, ArcFace(), {}),
+        (torch.bfloat16, 256, ArcFace(), {"dtype": torch.bfloat16}),
         (torch.float16, 128, ArcFace(), {}),
         (torch.float16, 101, ArcFace(), everything),
         (torch.float32, 192, LSoftmax(), {}),
@@ -72,5 +74,5 @@ def compile_for(capability):
 if __name__ == "__main__":
     op.suits_triton = lambda x: True
     plan._FEWEST_LOGITS_FOR_DESCRIPTORS = 0
-    step.add_rows_ = lambda *_: None  # No kernel has written its indices.
+    rivals.add_rows_ = lambda *_: None  # No kernel has written its indices.
     print(json.dumps(compile_for(int(sys.argv[1]))))

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from largemargin import _checks
+from largemargin._torch import is_traced
 from largemargin.margins import Margin
+from largemargin.ops.deferred.readers import is_deferred
 from largemargin.ops.gpu import default_budget
 from largemargin.ops.precision import product_dtype
 from largemargin.ops.rivals.contract import BACKENDS, Spec
@@ -67,4 +69,5 @@ def spec_for(options: Options, features: Tensor, weight: Tensor) -> Spec:
         product_dtype(features, weight),
         options.memory_budget or default_budget(weight),
         torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad),
+        not is_traced() and is_deferred(weight),
     )

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from largemargin._core import recording
+from largemargin.ops.deferred.gradient import take_rows
 from largemargin.ops.rivals.contract import Problem, Spec, masked_labels, rows_of
 
 
@@ -38,9 +39,13 @@ def sample_problem(problem: Problem, spec: Spec, rate: float, sparse: bool) -> P
     else:
         drawn = draw({"labels": labels})
     rows = rows_of(drawn["classes"], spec.sub_centers).flatten()
+    if sparse:
+        sample = F.embedding(rows, weight, sparse=True)
+    else:
+        sample = take_rows(weight, rows) if spec.defer else weight.index_select(0, rows)
     return Problem(
         features,
-        F.embedding(rows, weight, sparse=True) if sparse else weight.index_select(0, rows),
+        sample,
         drawn["places"],
         None if class_weight is None else class_weight[drawn["classes"]],
     )

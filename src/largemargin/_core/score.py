@@ -26,4 +26,5 @@ def problem_for(
     if not state.training or (options.sample_rate == 1 and not options.sparse):
         return problem, spec
     sampled = sample_problem(problem, spec, options.sample_rate, options.sparse)
-    return sampled, spec._replace(ignore_index=-1)
+    # A sample's factors would hold on to its rows, which are as large as their gradient.
+    return sampled, spec._replace(ignore_index=-1, defer=spec.defer and sampled.weight is weight)

@@ -121,7 +121,7 @@ class ShardedMarginHead(HeadBase):
         batch, weight = gather_batch(batch, self.weight, ranks, calls, factor)
         all_count = all_labels_count(batch.labels, self.num_classes, options.ignore_index)
 
-        spec = spec_for(options, features, weight)
+        spec = spec_for(options, features, self.weight)
         keep = spec.keep or batch.features.requires_grad
         spec = spec._replace(keep=keep, ignore_index=options.ignore_index - own.start)
         local = batch._replace(labels=batch.labels - own.start)

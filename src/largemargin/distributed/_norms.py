@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from largemargin._torch import FOREACH_NORM, without_torch_function
 from largemargin.distributed._ranks import Ranks
+from largemargin.ops.deferred.gradient import DeferredGradient
 
 _WATCHED = WeakTensorKeyDictionary()
 
@@ -28,8 +29,10 @@ def share_norms(weight: Tensor, ranks: Ranks) -> None:
 
 
 def _mark(ranks: Ranks, weight: Tensor) -> None:
+    if isinstance(weight.grad, DeferredGradient):
+        weight.grad.terms.whole_norm = functools.partial(_whole_norm, ranks)
     # PyTorch refuses to clip a sparse gradient.
-    if type(weight.grad) is Tensor and not weight.grad.is_sparse:
+    elif type(weight.grad) is Tensor and not weight.grad.is_sparse:
         grad = weight.grad = weight.grad.as_subclass(ShardGradient)
         grad.ranks = ranks
 
@@ -68,9 +71,11 @@ def _norm(
     own = grad.new_full((), 0.0 if ord >= 0 else math.inf, dtype=wide)
     if grad.numel():
         own = torch.linalg.vector_norm(grad, ord, dtype=wide)
+    return _whole_norm(grad.ranks, own, ord).to(dtype)
+
+
+def _whole_norm(ranks: Ranks, own: Tensor, ord: float) -> Tensor:
     if math.isinf(ord):
-        return grad.ranks.reduce_(own, dist.ReduceOp.MAX if ord > 0 else dist.ReduceOp.MIN).to(
-            dtype
-        )
+        return ranks.reduce_(own, dist.ReduceOp.MAX if ord > 0 else dist.ReduceOp.MIN)
     power = ord or 1
-    return (grad.ranks.reduce_(own**power) ** (1 / power)).to(dtype)
+    return ranks.reduce_(own**power) ** (1 / power)

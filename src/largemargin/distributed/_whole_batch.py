@@ -9,6 +9,7 @@ from largemargin._core.batch import Batch
 from largemargin._torch import sparse_parts
 from largemargin.distributed._agreement import Call
 from largemargin.distributed._ranks import Ranks, pack, unpack
+from largemargin.ops.deferred.gradient import DeferredGradient
 
 
 def gather_batch(
@@ -58,6 +59,8 @@ class _ReturnGradients(torch.autograd.Function):
         values = grad_weight
         if grad_weight is not None and grad_weight.is_sparse:
             values = sparse_parts(grad_weight)[1]
+        elif isinstance(grad_weight, DeferredGradient):
+            values = grad_weight.terms.bound()
         # `GradScaler` looks only at its own rank's gradients. This is NaN if the shard's has
         # overflowed and else 0, and adding it everywhere makes all ranks skip the step together.
         alarm = (ctx.like if values is None else values).sum(dtype=ctx.like.dtype) * 0
@@ -69,6 +72,8 @@ class _ReturnGradients(torch.autograd.Function):
             total = ranks.return_to_owners(rows, [count + 1 for count in counts]).sum(0)
             alarm = total[-1, 0]
             grad_features = total[:-1] * (factor + alarm)
-        if values is not None:
+        if isinstance(grad_weight, DeferredGradient):
+            grad_weight.mul_(1 + alarm)
+        elif values is not None:
             values[:1, :1].add_(alarm)
         return grad_features, grad_weight, None, None, None, None

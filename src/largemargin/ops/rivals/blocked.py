@@ -2,6 +2,8 @@
 
 A block's logits are laid out (classes, B), so that a block of the weight and of its gradient is
 used where it lies. Blocks are kept for backward while the budget lasts, and recomputed after.
+If the weight's gradient is deferred, forward also makes the product for the features' gradient,
+so that no block is recomputed twice.
 """
 
 import math
@@ -16,8 +18,11 @@ from largemargin._torch import can_read
 from largemargin.ops.memory import step_buffer
 from largemargin.ops.precision import working_dtype
 from largemargin.ops.products import product
-from largemargin.ops.rivals import geometry
+from largemargin.ops.rivals import factors, geometry
 from largemargin.ops.rivals.contract import (
+    LOG_TOTAL,
+    PEAK,
+    SPREAD,
     UNSHIFTED,
     Layout,
     Problem,
@@ -27,13 +32,11 @@ from largemargin.ops.rivals.contract import (
     no_rival,
     read_table,
 )
-from largemargin.ops.rows import add_rows_
 
 _CPU_BLOCK_LOGITS = 2**20
 _CPU_BLOCK_WEIGHTS = 2**21  # Rows are read more than once, and should stay in the cache.
 _CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
 _OTHER_BLOCK_ROWS = 2**15
-_WORKING_SHARE = 4  # Blocks in flight get this fraction of the budget; kept logits get the rest.
 _BLOCKS_IN_FLIGHT = 4
 _FEW_VALUES = 2**12  # Too few for their underflows to cost as much as one more op.
 _LOG2_E = math.log2(math.e)
@@ -46,7 +49,7 @@ def block_classes(features: Tensor, spec: Spec) -> int:
     rows = min(_CPU_BLOCK_LOGITS // batch, _CPU_BLOCK_WEIGHTS // features.shape[1])
     rows = max(rows // _CPU_FEWEST_ROWS, 1) * _CPU_FEWEST_ROWS
     rows = rows if features.is_cpu else _OTHER_BLOCK_ROWS
-    affordable = spec.budget // (_WORKING_SHARE * _BLOCKS_IN_FLIGHT * batch * features.itemsize)
+    affordable = spec.working_budget // (_BLOCKS_IN_FLIGHT * batch * features.itemsize)
     return max(min(rows, affordable) // spec.sub_centers, 1)
 
 
@@ -79,17 +82,20 @@ def flush_subnormals_(values: Tensor) -> Tensor:
 
 
 def saved_layouts(problem: Problem, spec: Spec) -> list[Layout]:
-    """The kept blocks and their shifts, the weight rows' inverse norms, and the labels' rows."""
+    """The kept blocks, their shifts, the rows' inverse norms, the labels' rows, and the pull."""
     work, (rows, _) = working_dtype(problem.features, problem.weight), problem.weight.shape
     dtype, batch = _kept_dtype(work, spec), problem.features.shape[0]
-    room = (spec.budget - spec.budget // _WORKING_SHARE) // dtype.itemsize
+    room = spec.kept_budget // dtype.itemsize
     kept = torch.sym_min(rows * batch, room) if spec.keep else 0
+    pulls = spec.defer and spec.sub_centers == 1 and not spec.smoothing
     return [
         ((kept,), dtype),
         # A graph cannot count the blocks, so allow for thin ones; the rest are recomputed.
         ((kept // 64 + batch,), work),
         ((rows if spec.unit_weight else 0, 1), work),
         (tuple(problem.labels.shape), torch.int64),
+        # The scaled features' gradient, if each row's total of exp(logit - peak) has gradient 1.
+        ((problem.features.numel() if pulls and problem.features.requires_grad else 0,), work),
     ]
 
 
@@ -103,7 +109,6 @@ def _kept_dtype(work: torch.dtype, spec: Spec) -> torch.dtype:
 
 
 class _Block(NamedTuple):
-    number: int
     classes: slice
     rows: slice
     weight: Tensor
@@ -117,7 +122,7 @@ class _Blocks:
 
     def __init__(self, problem: Problem, spec: Spec, saved: list[Tensor]) -> None:
         self.problem, self.spec = problem, spec
-        self.kept, self.shifts, self.inverse_norms, self.label_rows = saved
+        self.kept, self.shifts, self.inverse_norms, self.label_rows, pull = saved
         self.features = problem.features.to(self.shifts.dtype)
         self.direct = _is_direct(self.features.dtype, spec)
         self.size = block_classes(self.features, spec)
@@ -127,6 +132,9 @@ class _Blocks:
         # Rows that are cast anyway are set to length 1 on the way. Otherwise the logits are scaled.
         self.casts = self.cast.dtype != self.features.dtype
         self.scales_logits = spec.unit_weight and not self.casts
+        # In bfloat16 the product for the features is faster turned round.
+        self.pull_shape = self.scaled.shape[:: -1 if self.casts else 1]
+        self.pull = pull.view(self.pull_shape) if len(pull) else None
         self._scratch: dict[str, Tensor] = {}
 
     def scratch(self, role: str, rows: int, like: Tensor, columns: int | None = None) -> Tensor:
@@ -140,18 +148,26 @@ class _Blocks:
     def values(self, rows: int) -> Tensor:
         return self.scratch("values", rows, self.features, len(self.features))
 
+    def drop_scratch(self) -> None:
+        self._scratch.clear()
+
     def __iter__(self) -> Iterator[_Block]:
-        sub_centers, batch = self.spec.sub_centers, len(self.features)
-        for number, weight in enumerate(self.problem.weight.split(self.size * sub_centers)):
-            count, first = len(weight), number * self.size
-            classes = slice(first, first + count // sub_centers)
-            rows = slice(first * sub_centers, first * sub_centers + count)
-            if rows.stop * batch > len(self.kept) or (number + 1) * batch > len(self.shifts):
-                yield _Block(number, classes, rows, weight, None, None)
+        return self.within(range(len(self.problem.weight)))
+
+    def within(self, wanted: range) -> Iterator[_Block]:
+        """Yield the parts of the blocks that lie in these rows."""
+        centres, batch, weight = self.spec.sub_centers, len(self.features), self.problem.weight
+        size = self.size * centres
+        for number in range(wanted.start // size, -(-wanted.stop // size)):
+            end = min((number + 1) * size, len(weight))
+            rows = slice(max(number * size, wanted.start), min(end, wanted.stop))
+            classes = slice(rows.start // centres, rows.stop // centres)
+            if end * batch > len(self.kept) or (number + 1) * batch > len(self.shifts):
+                yield _Block(classes, rows, weight[rows], None, None)
             else:
-                kept = self.kept[rows.start * batch : rows.stop * batch].view(count, batch)
+                kept = self.kept[rows.start * batch : rows.stop * batch].view(-1, batch)
                 shift = self.shifts[number * batch : (number + 1) * batch]
-                yield _Block(number, classes, rows, weight, kept, shift)
+                yield _Block(classes, rows, weight[rows], kept, shift)
 
     def operand(self, block: _Block) -> Tensor:
         """Return the block's rows as the products take them, perhaps in shared scratch."""
@@ -194,77 +210,129 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
     anchor = torch.atleast_2d(geometry.plain_logit(measures, spec.scale, spec.unit_weight))[0]
     peak = torch.full_like(norm, no_rival(norm.dtype))
     total, spread = torch.zeros_like(norm), torch.zeros_like(norm)
+    pull = None if blocks.pull is None else blocks.pull.zero_()
     for block in blocks:
         if spec.unit_weight:
             blocks.inverse_norms[block.rows] = inverse_norms(block.weight, features.dtype)
-        logits = blocks.best(blocks.logits(block, blocks.operand(block), block.kept))
+        operand = blocks.operand(block)
+        logits = blocks.best(blocks.logits(block, operand, block.kept))
         if spec.smoothing:
             above, weights = logits - anchor, problem.class_weight
             spread += above.sum(0) if weights is None else weights[block.classes] @ above
         previous, peak = peak, torch.maximum(peak, blocks.mask_labels_(logits, block).amax(0))
-        total = _exponentiate_(logits, peak, blocks, block).addcmul_(
-            total, (previous - peak).exp_()
-        )
+        fading = (previous - peak).exp_()
+        total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
+        if pull is not None:
+            pull.mul_(fading if blocks.casts else fading.unsqueeze(1))
+            block = block._replace(kept=logits, shift=peak) if block.kept is None else block
+            values, factor = _values(blocks, block, operand, _Slopes(peak, 1.0, None))
+            _add_pull_(pull, values, factor, operand, blocks)
     log_total = total.clamp_min_(1).log_()
     return as_table([peak, anchor, log_total, spread, norm], by_label)
 
 
-def backward(
-    problem: Problem,
-    spec: Spec,
-    saved: list[Tensor],
-    table: Tensor,
-    grad: Tensor,
-    needs: list[bool],
-) -> tuple[Tensor | None, Tensor | None]:
-    """Return the gradients of the features and the weight, each only if it ``needs`` one."""
-    blocks, weight = _Blocks(problem, spec, saved), problem.weight
-    scores, grads = read_table(table), read_table(grad)
-    of_total = grads.log_total * scores.log_total.neg().exp_()
-    grad_weight = step_buffer(weight, "gradient", weight.shape, weight.dtype) if needs[1] else None
-    # In bfloat16 the product for the features is faster turned round.
-    grad_scaled = blocks.scaled.new_zeros(blocks.scaled.shape[:: -1 if blocks.casts else 1])
-    factor, weighted, shift = None, blocks.cast, None
-    for block in blocks:
+class _Slopes(NamedTuple):
+    """What turns a block's exponentials into the gradient of its logits."""
+
+    peak: Tensor
+    of_total: Tensor | float
+    of_spread: Tensor | None
+
+
+class Factors(factors.Factors):
+    KEPT, INVERSES, OF_WEIGHT = (0, 1), 2, (2,)
+
+    def __init__(
+        self, problem: Problem, spec: Spec, saved: list[Tensor], table: Tensor, grad: Tensor
+    ) -> None:
+        super().__init__(problem, spec, saved, table, grad)
+        self.blocks = _Blocks(problem, spec, saved)
+        self.run_rows = self.blocks.size * spec.sub_centers
+        self.of_total = grad[LOG_TOTAL] * table[LOG_TOTAL].neg().exp_()
+        self.slopes = _Slopes(table[PEAK], self.of_total, grad[SPREAD] if spec.smoothing else None)
+        self._weighted: tuple[Tensor, Tensor] | None = None
+
+    def release(self) -> None:
+        super().release()
+        self.blocks.kept, self.blocks.shifts = self.saved[:2]
+
+    def write(self, rows: range, out: Tensor) -> None:
+        for block in self.blocks.within(rows):
+            needs_operand = self.spec.unit_weight or block.kept is None
+            operand = self.blocks.operand(block) if needs_operand else block.weight
+            values, factor = _values(self.blocks, block, operand, self.slopes)
+            part = out[block.rows.start - rows.start : block.rows.stop - rows.start]
+            _write_weight_grad(values, self.weighted(factor), operand, self.blocks, block, part)
+        self.blocks.drop_scratch()  # The next backward pass's factors take the same memory.
+
+    def weighted(self, factor: Tensor | None) -> Tensor:
+        """Each row's factor goes onto the features, which are fewer than the logits."""
+        if factor is None:
+            return self.blocks.cast
+        last = self._weighted
+        if last is None or not (can_read(factor) and torch.equal(factor, last[0])):
+            weighted = self.blocks.scaled * factor.unsqueeze(1)
+            last = self._weighted = factor, weighted.to(self.blocks.cast.dtype)
+        return last[1]
+
+
+def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Gradients:
+    """Return the gradients that are needed, and write the factors' into ``out``, if given."""
+    blocks, problem, spec = of.blocks, of.problem, of.spec
+    scores, grads = read_table(of.table), read_table(of.grad)
+    if blocks.pull is None:
+        pull = blocks.scaled.new_zeros(blocks.pull_shape)
+    else:
+        pull = blocks.pull * (of.of_total if blocks.casts else of.of_total.unsqueeze(1))
+    needs_pull = needs[0] and blocks.pull is None
+    for block in blocks if needs_pull or out is not None else ():
         operand = blocks.operand(block)
-        if blocks.direct and block.kept is not None and block.shift is not None:
-            values = block.kept
-            if shift is None or not (can_read(shift) and torch.equal(shift, block.shift)):
-                # Each row's factor goes onto the features, which are fewer than the logits.
-                shift, factor = block.shift, (block.shift - scores.peak).exp_().mul_(of_total)
-                weighted = (blocks.scaled * factor.unsqueeze(1)).to(values.dtype)
-        else:
-            values = _logits_grad(blocks, block, operand, scores.peak, of_total, grads.spread)
-            if blocks.scales_logits:
-                values *= blocks.inverse_norms[block.rows]
-            factor, weighted = None, blocks.cast
-            values = flush_subnormals_(values).to(blocks.cast.dtype)
-        if needs[0] and factor is not None:
-            grad_scaled.addcmul_(product(operand.T, values), factor)
-        elif needs[0]:
-            grad_scaled += (
-                product(operand.T, values) if blocks.casts else product(values.T, operand)
-            )
-        if grad_weight is not None:
-            _write_weight_grad(values, weighted, operand, blocks, block, grad_weight[block.rows])
-    grad_scaled = grad_scaled.T.contiguous() if blocks.casts else grad_scaled
+        values, factor = _values(blocks, block, operand, of.slopes)
+        if needs_pull:
+            _add_pull_(pull, values, factor, operand, blocks)
+        if out is not None:
+            _write_weight_grad(values, of.weighted(factor), operand, blocks, block, out[block.rows])
+    blocks.drop_scratch()
+    grad_scaled = pull.T.contiguous() if blocks.casts else pull
 
     features = blocks.features
     measures, of_measures = (
         geometry.Measures(s.feature_norm, s.dot, s.cos, s.sin(), s.weight_norm)
         for s in (scores, grads)
     )
-    rows = geometry.take_rows(weight, blocks.label_rows).to(features.dtype)
+    rows = geometry.take_rows(problem.weight, blocks.label_rows).to(features.dtype)
     grad_features, grad_rows = geometry.measure_backward(features, rows, measures, of_measures)
-    if grad_weight is not None:
-        add_rows_(grad_weight, blocks.label_rows.flatten(), grad_rows.flatten(0, -2))
+    of_labels = blocks.label_rows.flatten(), grad_rows.flatten(0, -2)
     if not needs[0]:
-        return None, grad_weight
+        return factors.Gradients(None, *of_labels)
     if spec.scale is not None:
         radial = (grad_scaled * blocks.scaled).sum(1, keepdim=True)
         grad_scaled.addcmul_(blocks.scaled, radial, value=-(spec.scale**-2))
         grad_scaled.mul_(spec.scale / geometry.feature_divisor(scores.feature_norm).unsqueeze(1))
-    return grad_features.add_(grad_scaled).to(problem.features.dtype).contiguous(), grad_weight
+    grad_features = grad_features.add_(grad_scaled).to(problem.features.dtype).contiguous()
+    return factors.Gradients(grad_features, *of_labels)
+
+
+def _values(
+    blocks: _Blocks, block: _Block, operand: Tensor, slopes: _Slopes
+) -> tuple[Tensor, Tensor | None]:
+    """Return the gradient of a block's products, up to a factor for each row, and that factor."""
+    if blocks.direct and block.kept is not None and block.shift is not None:
+        factor = (block.shift - slopes.peak).exp_().mul_(slopes.of_total)
+        return block.kept.to(blocks.cast.dtype), factor
+    values = _logits_grad(blocks, block, operand, *slopes)
+    if blocks.scales_logits:
+        values *= blocks.inverse_norms[block.rows]
+    return flush_subnormals_(values).to(blocks.cast.dtype), None
+
+
+def _add_pull_(
+    pull: Tensor, values: Tensor, factor: Tensor | None, operand: Tensor, blocks: _Blocks
+) -> None:
+    if factor is not None:
+        pull.addcmul_(product(operand.T, values), factor)
+    else:
+        pull += product(operand.T, values) if blocks.casts else product(values.T, operand)
 
 
 def _exponentiate_(logits: Tensor, peak: Tensor, blocks: _Blocks, block: _Block) -> Tensor:
@@ -290,8 +358,8 @@ def _logits_grad(
     block: _Block,
     operand: Tensor,
     peak: Tensor,
-    of_total: Tensor,
-    of_spread: Tensor,
+    of_total: Tensor | float,
+    of_spread: Tensor | None,
 ) -> Tensor:
     """Return the gradient of a block's logits. What is kept stays, for a second backward pass."""
     single = blocks.spec.sub_centers == 1
@@ -302,9 +370,9 @@ def _logits_grad(
         grad = torch.mul(best, (block.shift - peak).exp_().mul_(of_total), out=out)
     else:
         grad = exp_(blocks.mask_labels_(torch.sub(best, peak, out=out), block)).mul_(of_total)
-    if blocks.problem.class_weight is not None:
+    if of_spread is not None and blocks.problem.class_weight is not None:
         grad.addcmul_(blocks.problem.class_weight[block.classes, None], of_spread)
-    elif blocks.spec.smoothing:
+    elif of_spread is not None:
         grad += of_spread
     if single:
         return grad

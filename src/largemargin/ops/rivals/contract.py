@@ -8,7 +8,7 @@ The two stay apart, because their sum would round away what an offset in all log
 also measures each feature against its labels' weight rows, so that it can add their gradient into
 its own ``dW``; autograd would build a second dense one.
 
-A back end is a module with `saved_layouts`, `forward` and `backward`, as `blocked` is.
+A back end is a module with `saved_layouts`, `forward`, `Factors` and `backward`, as `blocked` is.
 """
 
 from collections.abc import Callable
@@ -37,6 +37,17 @@ class Spec(NamedTuple):
     dtype: torch.dtype  # The precision that the user chose for the products.
     budget: int  # Bytes allowed for everything that grows with B x C.
     keep: bool  # Whether a backward pass may follow, so that keeping scores can pay.
+    defer: bool  # Whether an optimiser will take the weight's gradient as its factors.
+
+    @property
+    def kept_budget(self) -> int:
+        """The bytes for what forward keeps."""
+        return self.budget - self.working_budget
+
+    @property
+    def working_budget(self) -> int:
+        """The bytes for the classes in flight."""
+        return self.budget // 4
 
 
 class Problem(NamedTuple):

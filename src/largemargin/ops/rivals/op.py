@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from largemargin._torch import is_exported, needs_formulas, on_gpu
+from largemargin._torch import accumulates_gradients, is_exported, needs_formulas, on_gpu
 from largemargin.ops import gpu
+from largemargin.ops.deferred.gradient import DeferredGradient
+from largemargin.ops.deferred.terms import Term, Terms
 from largemargin.ops.memory import step_buffer
 from largemargin.ops.precision import without_autocast, working_dtype
 from largemargin.ops.rivals import blocked
 from largemargin.ops.rivals.contract import Problem, Spec, table_rows
 from largemargin.ops.rivals.plain import plain_table
+from largemargin.ops.rows import add_rows_
 from largemargin.ops.second_derivatives import grads_by_autograd
 
 # Up to this many logits and weights, the whole logits cost nothing to speak of.
@@ -26,7 +29,7 @@ _WIDEST_FOR_TRITON = 2**14  # Its row kernels hold a whole row in registers.
 _PROBLEM = "Tensor features, Tensor weight, Tensor labels, Tensor? class_weight"
 SPEC_SCHEMA = (
     "str backend, float? scale, bool unit_weight, int sub_centers, int ignore_index, "
-    "bool smoothing, ScalarType dtype, int budget, bool keep"
+    "bool smoothing, ScalarType dtype, int budget, bool keep, bool defer"
 )
 
 
@@ -105,7 +108,11 @@ def _forward(*arguments: Any) -> list[Tensor]:
     problem, spec = Problem(*arguments[:4]), Spec(*arguments[4:])
     backend, weight = _backend(problem.weight, spec), problem.weight
     layouts = backend.saved_layouts(problem, spec)
-    saved = [step_buffer(weight, role, *layout) for role, layout in enumerate(layouts)]
+    shared = backend.Factors.make_room(weight, spec, layouts) if spec.defer else {}
+    saved = [
+        shared[role] if role in shared else step_buffer(weight, role, *layout)
+        for role, layout in enumerate(layouts)
+    ]
     with without_autocast(weight):
         return [backend.forward(problem, spec, saved), *saved]
 
@@ -114,10 +121,24 @@ def _backward(
     grad: Tensor, outputs: list[Tensor], needs: list[bool], *arguments: Any
 ) -> list[Tensor]:
     problem, spec = Problem(*arguments[:4]), Spec(*arguments[4:])
-    backend, (table, *saved) = _backend(problem.weight, spec), outputs
-    with without_autocast(problem.weight):
-        results = backend.backward(problem, spec, saved, table, grad.contiguous(), needs)
-    return [result for result in results if result is not None]
+    weight, (table, *saved) = problem.weight, outputs
+    backend, out = _backend(weight, spec), None
+    if defers := needs[1] and spec.defer and accumulates_gradients():
+        # The factors outlive this call, after which their owners may overwrite the small inputs.
+        copies: Any = (x if x is None or x is weight else x.detach().clone() for x in problem)
+        problem = Problem(*copies)._replace(weight=weight.detach())
+        table, grad = table.detach(), grad.clone(memory_format=torch.contiguous_format)
+    elif needs[1]:
+        out = step_buffer(weight, "gradient", weight.shape, weight.dtype)
+    with without_autocast(weight):
+        factors = backend.Factors(problem, spec, saved, table, grad.contiguous())
+        grad_features, index, rows = backend.backward(factors, needs, out)
+    if defers:
+        factors.hold()
+        out = DeferredGradient(Terms(weight, Term(factors, index, rows)))
+    elif out is not None:
+        add_rows_(out, index, rows)
+    return [result for result in (grad_features, out) if result is not None]
 
 
 _forward_op = torch.library.custom_op(

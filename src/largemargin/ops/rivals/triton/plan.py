@@ -12,7 +12,6 @@ from largemargin.ops.rivals.contract import Spec
 from largemargin.ops.rivals.triton.row_kernels import prepare_kernel
 
 TILE_CLASSES = 128
-_WORKING_SHARE = 4  # A run in flight gets this fraction of the budget; kept values get the rest.
 # Descriptors make a kernel a fifth faster and its launch 18 us slower, which small heads feel.
 _FEWEST_LOGITS_FOR_DESCRIPTORS = 2**26
 
@@ -41,19 +40,25 @@ class Plan:
         weight = self.weight
         aligned = self.pitch == self.width and weight.storage_offset() % 8 == 0
         ready = aligned and weight.dtype == self.spec.dtype and weight.is_contiguous()
-        return self.spec.unit_weight or not ready
+        # Values that are divided by a row's length would leave float16's range.
+        return not ready or (self.spec.unit_weight and weight.dtype == torch.float16)
+
+    @property
+    def scales_logits(self) -> bool:
+        """Whether rows are used as they are, and logits and values divided by their lengths."""
+        return self.spec.unit_weight and not self.needs_staging
 
     def kept_tiles(self) -> Any:
         """How many tiles of classes forward keeps for backward."""
         # Smoothing gives every class's best sub-centre a gradient, and a kept 0 does not name it.
         if not self.spec.keep or (self.spec.smoothing and self.centres > 1 and not self.stored):
             return 0
-        room = self.spec.budget - self.spec.budget // _WORKING_SHARE
+        room = self.spec.kept_budget
         return torch.sym_min(tiles_of(self.classes), room // self._tile_bytes(self.spec.dtype))
 
     def run_classes(self, dtype: torch.dtype | None) -> int:
         """How many classes to take at a time, when their values are written in ``dtype``."""
-        return max(self.spec.budget // _WORKING_SHARE // self._tile_bytes(dtype), 1) * TILE_CLASSES
+        return max(self.spec.working_budget // self._tile_bytes(dtype), 1) * TILE_CLASSES
 
     def prepare(
         self,
@@ -63,7 +68,8 @@ class Plan:
         """Launch `prepare_kernel` for its outputs: cast, staged, inverses, table and indices."""
         (cast, staged, inverses, table, indices), staging = outputs, outputs[1] is not self.weight
         block_d, block_b, block_r = self.row_blocks()
-        programs = -(-self.padded // block_b) + -(-len(self.weight) // block_r) * staging
+        reads_rows = staging or self.spec.unit_weight
+        programs = -(-self.padded // block_b) + -(-len(self.weight) // block_r) * reads_rows
         prepare_kernel[(programs,)](
             self.features, self.weight, labels, cast, staged if staging else None,
             inverses if self.spec.unit_weight else None, table, indices, self.spec.scale,
@@ -109,6 +115,10 @@ class Plan:
         """The run's rows of a tensor that has one for each of the weight's."""
         first, stop = run.start * self.centres, run.stop * self.centres
         return matrix if stop - first == len(matrix) else matrix[first:stop]
+
+    def divisors(self, inverses: Tensor, run: range) -> Tensor | None:
+        """The tile kernels' ``inverses``."""
+        return self.rows(inverses, run) if self.scales_logits else None
 
     def values(self, flat: Tensor, run: range) -> Tensor:
         """The run's part of a flat buffer of values, (rows, padded)."""

@@ -25,7 +25,7 @@ def _across(x: tl.tensor, own: tl.tensor, dot: tl.tensor, of_weight: tl.tensor) 
 #
 # Grid       (tiles of features + tiles of weight rows,)
 # Writes     cast (padded, PITCH): the scaled features in the products' dtype, with zeros around.
-#            staged (C * K, PITCH) likewise, of length 1 if UNIT, and inverses (C * K,).
+#            staged (C * K, PITCH) likewise, if given; of length 1 if UNIT. Inverses (C * K,).
 #            The table's anchor, feature norm and label fields.
 #            indices (2, LABELS, B): the labels, -1 where they mask nothing; and their weight rows.
 # Traps      A label that is no class reads class 0, so it is safe until the tail refuses it.
@@ -98,7 +98,7 @@ def prepare_kernel(
                 anchor = dot * to_logit * of_weight if UNIT else dot * to_logit
                 tl.store(table + ANCHOR * batch + rows, anchor, mask=present)
                 tl.store(table + FEATURE_NORM * batch + rows, norm, mask=present)
-    elif staged is not None:
+    elif staged is not None or UNIT:
         start, count = (tl.program_id(0) - feature_tiles) * BLOCK_R, num_classes * SUB_CENTERS
         index = start + tl.arange(0, BLOCK_R)
         w = load_rows(weight, index, index < count, weight_stride, weight_step, WIDTH, BLOCK_D)
@@ -106,7 +106,8 @@ def prepare_kernel(
             factor = inverse(length(w), 1.0)
             tl.store(inverses + index, factor, mask=index < count)
             w *= factor[:, None]
-        store_tile(staged, start, 0, count, PITCH, w)
+        if staged is not None:
+            store_tile(staged, start, 0, count, PITCH, w)
 
 
 # The features' gradient, and that of their labels' weight rows: `geometry.measure_backward`, plus

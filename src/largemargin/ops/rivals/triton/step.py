@@ -1,9 +1,9 @@
 """Forward and backward in Triton's kernels and cuBLAS's products.
 
-Forward casts (and normalises) the weight in one pass, scores it a tile at a time, and keeps the
-exponentials while the budget lasts. In bfloat16, backward's two products take those as they are,
-with each row's factor folded into the features. Otherwise one pass turns them into the gradient.
-What was not kept is recomputed, a run of classes at a time.
+Forward casts the weight in one pass, unless it has the products' dtype; scores it a tile at a time;
+and keeps the exponentials while the budget lasts. In bfloat16, backward's two products take those
+as they are, with each row's factor folded into the features. Otherwise one pass turns them into the
+gradient. What was not kept is recomputed, a run of classes at a time.
 """
 
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from largemargin.ops import gpu
-from largemargin.ops.rivals.contract import LOG_TOTAL, SPREAD, Layout, Problem, Spec, table_rows
+from largemargin.ops.rivals import factors
+from largemargin.ops.rivals.contract import Layout, Problem, Spec, table_rows
 from largemargin.ops.rivals.triton import tile_kernels, weight_kernels
 from largemargin.ops.rivals.triton.plan import (
     TILE_CLASSES,
@@ -24,7 +24,6 @@ from largemargin.ops.rivals.triton.plan import (
     tiles_of,
 )
 from largemargin.ops.rivals.triton.row_kernels import finish_kernel
-from largemargin.ops.rows import add_rows_
 
 _MERGE_BLOCK = (512, 8)  # Tiles by rows.
 _RESCUE_PROGRAMS = 512  # Nearly always they only look, and leave.
@@ -83,40 +82,101 @@ def forward(problem: Problem, spec: Spec, tensors: list[Tensor]) -> Tensor:
     return table
 
 
-def backward(
-    problem: Problem,
-    spec: Spec,
-    tensors: list[Tensor],
-    table: Tensor,
-    grad: Tensor,
-    needs: list[bool],
-) -> tuple[Tensor | None, Tensor | None]:
-    """Return the gradients of the features and the weight, each only if it ``needs`` one."""
-    plan, saved = _plan(problem, spec), _read_saved(problem, tensors)
-    features, weight = problem.features, problem.weight
-    factors, rivals = table.new_empty(plan.padded), None
-    weighted = torch.empty_like(saved.cast) if plan.direct else saved.cast
+class Factors(factors.Factors):
+    KEPT, INVERSES, OF_WEIGHT = (4, 5), 2, (1, 2)
+
+    def __init__(
+        self, problem: Problem, spec: Spec, saved: list[Tensor], table: Tensor, grad: Tensor
+    ) -> None:
+        super().__init__(problem, spec, saved, table, grad)
+        plan = self.plan = _plan(problem, spec)
+        self.of_rows = table.new_empty(plan.padded)
+        self.weighted = torch.empty_like(saved[0]) if plan.direct else saved[0]
+        self.largest = self.largest_value() if spec.dtype == torch.float16 else None
+        self.scale = self.of_rows if spec.dtype == torch.float16 else None
+        tiles = spec.working_budget // (TILE_CLASSES * plan.centres * plan.pitch * 4)
+        self.run_rows = max(tiles, 1) * TILE_CLASSES * plan.centres
+        self._is_rescued = False
+
+    def write(self, rows: range, out: Tensor) -> None:
+        with gpu.on_device_of(out):
+            for run, values, part in self._parts(rows, out):
+                _write_weight_grad(self, run, values, part)
+
+    def unfinished(self, rows: range) -> factors.Unfinished:
+        is_narrow = self.spec.dtype == torch.bfloat16
+        dtype = torch.bfloat16 if is_narrow else torch.float32
+        out = self.weighted.new_empty(len(rows), self.plan.pitch, dtype=dtype)
+        with gpu.on_device_of(out):
+            for _, values, part in self._parts(rows, out):
+                (torch.mm if is_narrow else float32_product)(values, self.weighted, out=part)
+        return factors.Unfinished(out, self.spec.unit_weight, self.plan.scales_logits, self.scale)
+
+    def values(self, classes: range) -> Iterator[tuple[range, Tensor]]:
+        """Yield runs of these classes with their logits' gradient, up to `of_rows`."""
+        plan, problem, saved = self.plan, self.problem, _read_saved(self.problem, self.saved)
+        size, spare = plan.run_classes(plan.spec.dtype), None
+        edge = min(max(_kept_classes(plan, saved), classes.start), classes.stop)
+        edge = classes.start if classes.start % TILE_CLASSES else edge
+        first_runs = runs(classes.start, edge, plan.classes if plan.direct else size)
+        for run in (*first_runs, *runs(edge, classes.stop, size)):
+            is_kept, programs, partials = run.start < edge, tiles_of(len(run)), None
+            as_kept, rescaled = is_kept and plan.direct, is_kept and not plan.direct
+            if as_kept:
+                values = plan.values(saved.kept, run)
+                programs = min(programs, -(-_RESCUE_PROGRAMS * plan.tile_rows // plan.padded))
+            else:
+                if spare is None:
+                    count = min(size, len(classes)) * plan.centres
+                    spare = saved.kept.new_empty(count * plan.padded)
+                values = plan.values(spare, range(len(run)))
+            if as_kept and self._is_rescued:
+                yield run, values
+                continue
+            if rescaled:
+                kept, divisors = plan.values(saved.kept, run), plan.divisors(saved.inverses, run)
+                sources: tuple[object, ...] = saved.cast, kept, divisors
+                if not plan.stored:
+                    first = run.start // TILE_CLASSES * plan.fields * plan.padded
+                    partials = saved.partials[first:]
+            else:
+                sources = _sources(plan, saved, run, values)
+            arguments = (
+                *sources, saved.indices, _class_weight(problem, run), self.table, partials,
+                values, self.grad, self.largest, self.of_rows,
+                self.weighted if plan.direct else None, programs, int(as_kept),
+            )  # fmt: skip
+            stored = plan.stored or rescaled
+            plan.launch_tiles(tile_kernels.gradient_kernel, programs, arguments, run, stored)
+            yield run, values
+        self._is_rescued = self._is_rescued or len(classes) == plan.classes
+
+    def _parts(self, rows: range, out: Tensor) -> Iterator[tuple[range, Tensor, Tensor]]:
+        first = rows.start // self.plan.centres
+        for run, values in self.values(range(first, rows.stop // self.plan.centres)):
+            yield run, values, self.plan.rows(out, range(run.start - first, run.stop - first))
+
+
+def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Gradients:
+    """Return the gradients that are needed, and write the factors' into ``out``, if given."""
+    plan, saved, rivals = of.plan, _read_saved(of.problem, of.saved), None
+    features, weight = of.problem.features, of.problem.weight
     grad_features = features.new_empty(features.shape) if needs[0] else None
-    grad_weight = weight.new_empty(weight.shape) if needs[1] else None
-    grad_rows = table.new_empty(saved.indices.shape[1], plan.width) if needs[1] else None
-    scale = factors if spec.dtype == torch.float16 else None
-    with gpu.on_device_of(table):
-        for run, values in _gradient_runs(plan, problem, saved, table, grad, factors, weighted):
+    grad_rows = of.table.new_empty(saved.indices.shape[1], plan.width) if needs[1] else None
+    with gpu.on_device_of(weight):
+        for run, values in of.values(range(plan.classes)) if needs[0] or out is not None else ():
             if grad_features is not None:
                 part = float32_product(values.T, plan.rows(saved.staged, run))
                 rivals = part if rivals is None else rivals.add_(part)
-            if grad_weight is not None:
-                out = plan.rows(grad_weight, run)
-                _write_weight_grad(plan, saved, run, values, weighted, scale, out)
+            if out is not None:
+                _write_weight_grad(of, run, values, plan.rows(out, run))
         block_d, block_b, _ = plan.row_blocks()
         finish_kernel[(-(-plan.batch // block_b),)](
-            features, weight, saved.indices, table, grad, rivals, factors, grad_features,
-            grad_rows, spec.scale, plan.batch, *features.stride(), *weight.stride(),
+            features, weight, saved.indices, of.table, of.grad, rivals, of.of_rows, grad_features,
+            grad_rows, of.spec.scale, plan.batch, *features.stride(), *weight.stride(),
             plan.labels_a_row, plan.width, plan.pitch, block_b, block_d,
         )  # fmt: skip
-    if grad_weight is not None and grad_rows is not None:
-        add_rows_(grad_weight, saved.indices[1], grad_rows)
-    return grad_features, grad_weight
+    return factors.Gradients(grad_features, saved.indices[1], grad_rows)
 
 
 def _plan(problem: Problem, spec: Spec) -> Plan:
@@ -137,71 +197,16 @@ def _class_weight(problem: Problem, run: range) -> Tensor | None:
     return None if weights is None else weights[run.start : run.stop].contiguous()
 
 
-def _sources(plan: Plan, saved: _Saved, run: range, out: Tensor | None) -> tuple[object, object]:
-    """What `_logits_tile` reads for a run. Float32 logits are written first, into ``out``."""
+def _sources(plan: Plan, saved: _Saved, run: range, out: Tensor | None) -> tuple[object, ...]:
+    """What `_logits_tile` reads for a run. Float32 products are written first, into ``out``."""
+    divisors = plan.divisors(saved.inverses, run)
     if not plan.stored:
-        return plan.operands(saved.cast, saved.staged, run)
-    return saved.cast, float32_product(plan.rows(saved.staged, run), saved.cast.T, out)
+        return *plan.operands(saved.cast, saved.staged, run), divisors
+    return saved.cast, float32_product(plan.rows(saved.staged, run), saved.cast.T, out), divisors
 
 
-def _gradient_runs(
-    plan: Plan,
-    problem: Problem,
-    saved: _Saved,
-    table: Tensor,
-    grad: Tensor,
-    factors: Tensor,
-    weighted: Tensor,
-) -> Iterator[tuple[range, Tensor]]:
-    """Yield runs of classes with their logits' gradient (rows, padded), up to the factors."""
-    kept_classes, size = _kept_classes(plan, saved), plan.run_classes(plan.spec.dtype)
-    largest = _largest(problem, plan.spec, grad) if plan.spec.dtype == torch.float16 else None
-    first_runs = runs(0, kept_classes, plan.classes if plan.direct else size)
-    spare = None
-    for run in (*first_runs, *runs(kept_classes, plan.classes, size)):
-        is_kept, programs, partials = run.start < kept_classes, tiles_of(len(run)), None
-        as_kept, rescaled = is_kept and plan.direct, is_kept and not plan.direct
-        if as_kept:
-            values = plan.values(saved.kept, run)
-            programs = min(programs, -(-_RESCUE_PROGRAMS * plan.tile_rows // plan.padded))
-        else:
-            if spare is None:
-                spare = saved.kept.new_empty(min(size, plan.classes) * plan.centres * plan.padded)
-            values = plan.values(spare, range(len(run)))
-        if rescaled:
-            sources: tuple[object, object] = saved.cast, plan.values(saved.kept, run)
-            if not plan.stored:
-                partials = saved.partials[run.start // TILE_CLASSES * plan.fields * plan.padded :]
-        else:
-            sources = _sources(plan, saved, run, values)
-        stored = plan.stored or rescaled
-        arguments = (
-            *sources, saved.indices, _class_weight(problem, run), table, partials,
-            values, grad, largest, factors,
-            weighted if plan.direct else None, programs, int(as_kept),
-        )  # fmt: skip
-        plan.launch_tiles(tile_kernels.gradient_kernel, programs, arguments, run, stored)
-        yield run, values
-
-
-def _largest(problem: Problem, spec: Spec, grad: Tensor) -> Tensor:
-    """A bound on the gradient of any logit."""
-    largest = vector_norm(grad[LOG_TOTAL], torch.inf)
-    if not spec.smoothing:
-        return largest
-    heaviest = 1 if problem.class_weight is None else problem.class_weight.amax()
-    return largest + vector_norm(grad[SPREAD], torch.inf) * heaviest
-
-
-def _write_weight_grad(
-    plan: Plan,
-    saved: _Saved,
-    run: range,
-    values: Tensor,
-    weighted: Tensor,
-    scale: Tensor | None,
-    out: Tensor,
-) -> None:
+def _write_weight_grad(of: Factors, run: range, values: Tensor, out: Tensor) -> None:
+    plan, saved, weighted, scale = of.plan, _read_saved(of.problem, of.saved), of.weighted, of.scale
     unit, fits = plan.spec.unit_weight, out.dtype == torch.float32 and plan.pitch == plan.width
     if fits and not unit and scale is None:
         float32_product(values, weighted, out)
@@ -215,8 +220,8 @@ def _write_weight_grad(
             plan.tiled(weighted, _PRODUCT_DEPTH, half),
             plan.tiled(plan.rows(saved.staged, run), _PRODUCT_ROWS, half) if unit else None,
             plan.rows(saved.inverses, run) if unit else None,
-            scale, plan.tiled(out, _PRODUCT_ROWS, half), len(out), plan.padded, plan.width,
-            plan.pitch, _PRODUCT_ROWS, _PRODUCT_DEPTH, half,
+            scale, plan.tiled(out, _PRODUCT_ROWS, half), len(out), plan.padded,
+            plan.scales_logits, plan.width, plan.pitch, _PRODUCT_ROWS, _PRODUCT_DEPTH, half,
             num_warps=8 if half > 64 else 4, num_stages=_PRODUCT_STAGES,
         )  # fmt: skip
         return
@@ -228,5 +233,5 @@ def _write_weight_grad(
         product = float32_product(values[rows], weighted, part if fits else None)
         weight_kernels.project_kernel[(-(-len(part) // block_r),)](
             product, weight[rows] if unit else None, scale, part, len(part), *weight.stride(),
-            plan.width, plan.pitch, block_r, block_d, num_warps=8,
+            plan.scales_logits, plan.width, plan.pitch, block_r, block_d, num_warps=8,
         )  # fmt: skip

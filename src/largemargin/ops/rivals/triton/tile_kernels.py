@@ -2,6 +2,8 @@
 
 What they keep is class-major, ``(classes, K * padded)``, so that any number of classes is aligned.
 Of a class's sub-centres, the first best one gets the value and the others 0.
+Given ``inverses``, the weight's rows are not of length 1. Logits are then multiplied by them, and
+so are the values that a product will read.
 """
 
 import triton
@@ -23,9 +25,25 @@ _HEADROOM = tl.constexpr(2.0**14)  # Lifts probabilities out of float16's subnor
 
 
 @triton.jit
+def _over_lengths(
+    tile: tl.tensor,
+    inverses: tl.tensor | None,
+    start: tl.tensor,
+    centre: tl.tensor,
+    count: tl.tensor,
+    SUB_CENTERS: tl.constexpr,
+) -> tl.tensor:
+    if inverses is not None:
+        classes = start + tl.arange(0, tile.shape[1])
+        tile *= tl.load(inverses + classes * SUB_CENTERS + centre, classes < count, 0.0)[None, :]
+    return tile
+
+
+@triton.jit
 def _logits_tile(
     cast: tl.tensor,
     source: tl.tensor,
+    inverses: tl.tensor | None,
     row: tl.tensor,
     start: tl.tensor,
     padded: tl.tensor,
@@ -58,6 +76,7 @@ def _logits_tile(
                     BLOCK_C, BLOCK_D,
                 )  # fmt: skip
                 logits = tl.dot(left, right.T, logits)
+        logits = _over_lengths(logits, inverses, start, centre, count, SUB_CENTERS)
         if SUB_CENTERS == 1:
             best = logits
         else:
@@ -99,6 +118,7 @@ def _store_by_centre(
     out: tl.tensor,
     values: tl.tensor,
     winner: tl.tensor,
+    inverses: tl.tensor | None,
     row: tl.tensor,
     start: tl.tensor,
     padded: tl.tensor,
@@ -107,6 +127,7 @@ def _store_by_centre(
 ) -> None:
     for centre in range(SUB_CENTERS):
         own = values if SUB_CENTERS == 1 else tl.where(winner == centre, values, 0.0)
+        own = _over_lengths(own, inverses, start, centre, count, SUB_CENTERS)
         store_tile(out, start, centre * padded + row, count, SUB_CENTERS * padded, own.T)
 
 
@@ -121,6 +142,7 @@ def _store_by_centre(
 def score_kernel(
     cast: tl.tensor,
     source: tl.tensor,
+    inverses: tl.tensor | None,
     indices: tl.tensor | None,
     class_weight: tl.tensor | None,
     table: tl.tensor | None,
@@ -144,7 +166,7 @@ def score_kernel(
     row, tile = tl.program_id(0) % row_tiles * BLOCK_B, tl.program_id(0) // row_tiles
     rows, classes = row + tl.arange(0, BLOCK_B), tile * BLOCK_C + tl.arange(0, BLOCK_C)
     logits, winner = _logits_tile(
-        cast, source, row, tile * BLOCK_C, padded, count,
+        cast, source, inverses, row, tile * BLOCK_C, padded, count,
         STORED, SUB_CENTERS, PITCH, BLOCK_B, BLOCK_C, BLOCK_D,
     )  # fmt: skip
     fields = partials + tile.to(tl.int64) * FIELDS * padded + rows
@@ -159,7 +181,10 @@ def score_kernel(
     tl.store(fields + padded, tl.sum(shifted, axis=1), mask=rows < padded)
     if kept is not None:
         shifted *= tl.exp(peak)[:, None] if DIRECT else _HEADROOM
-        _store_by_centre(kept, shifted, winner, row, tile * BLOCK_C, padded, count, SUB_CENTERS)
+        _store_by_centre(
+            kept, shifted, winner, inverses if DIRECT else None, row, tile * BLOCK_C, padded,
+            count, SUB_CENTERS,
+        )  # fmt: skip
 
 
 # Fold a run's partials into the table's peak, log-total and spread.
@@ -216,6 +241,7 @@ def merge_kernel(
 def gradient_kernel(
     cast: tl.tensor,
     source: tl.tensor,
+    inverses: tl.tensor | None,
     indices: tl.tensor,
     class_weight: tl.tensor | None,
     table: tl.tensor,
@@ -268,7 +294,7 @@ def gradient_kernel(
         start = tile * BLOCK_C
         classes = start + tl.arange(0, BLOCK_C)
         values, winner = _logits_tile(
-            cast, source, row, start, padded, count,
+            cast, source, inverses if partials is None else None, row, start, padded, count,
             STORED, SUB_CENTERS, PITCH, BLOCK_B, BLOCK_C, BLOCK_D,
         )  # fmt: skip
         if partials is not None:
@@ -285,4 +311,4 @@ def gradient_kernel(
             values += of_spread[:, None] * _weights_of(class_weight, classes, count)[None, :]
         if STORED:
             tl.debug_barrier()  # `out` may be the source.
-        _store_by_centre(out, values, winner, row, start, padded, count, SUB_CENTERS)
+        _store_by_centre(out, values, winner, inverses, row, start, padded, count, SUB_CENTERS)

@@ -28,22 +28,27 @@ def blocks(features: Tensor, weight: Tensor, k: int, spec: Spec) -> Iterator[tup
         for run in runs(0, plan.classes, 2 * plan.run_classes(torch.float32)):
             logits, tiles = float32_product(plan.rows(staged, run), cast.T), tiles_of(len(run))
             partials = logits.new_empty(tiles, plan.fields, plan.padded)
-            arguments = (cast, logits, None, None, None, partials, None)
+            divisors = plan.divisors(inverses, run)
+            arguments = (cast, logits, divisors, None, None, None, partials, None)
             plan.launch_tiles(score_kernel, tiles, arguments, run, stored=True)
             peaks, totals = partials[:, :, : plan.batch].permute(1, 2, 0)
             by_row = logits.view(len(run), plan.centres, -1).permute(1, 2, 0)[:, : plan.batch]
-            best, classes = _top_k(by_row, peaks, min(k, len(run)))
+            best, classes = _top_k(by_row, divisors, peaks, min(k, len(run)))
             total = (peaks - best[:, :1]).exp_().mul_(totals).sum(1, keepdim=True)
             yield best, classes + run.start if run.start else classes, total
 
 
-def _top_k(logits: Tensor, peaks: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _top_k(logits: Tensor, inverses: Tensor | None, peaks: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return the best of logits (K, B, classes), whose tiles have ``peaks`` (B, tiles)."""
     centres, _, count = logits.shape
+    inverses = None if inverses is None else inverses.view(count, centres).T
     if k * TILE_CLASSES * 4 > count:
+        logits = logits if inverses is None else logits.mul_(inverses.unsqueeze(1))
         return (logits[0] if centres == 1 else logits.amax(0)).topk(k)
     offsets = torch.arange(TILE_CLASSES, device=logits.device)
     members = offsets.add(peaks.topk(k).indices.unsqueeze(2), alpha=TILE_CLASSES).flatten(1)
-    found = logits.gather(2, members.clamp_max(count - 1).expand(centres, -1, -1)).amax(0)
+    inside = members.clamp_max(count - 1)
+    found = logits.gather(2, inside.expand(centres, -1, -1))
+    found = (found if inverses is None else found.mul_(inverses[:, inside])).amax(0)
     best, places = found.masked_fill_(members >= count, -torch.inf).topk(k)
     return best, members.gather(1, places)

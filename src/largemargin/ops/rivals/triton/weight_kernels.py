@@ -1,7 +1,8 @@
 """Kernels that write the weight's gradient, in its own dtype and without padding.
 
 With unit weights a row's length has no effect, so its gradient loses its part along the row and
-is divided by that length. ``scale``, if given, points to a factor for all rows.
+is divided by that length. ``scale``, if given, points to a factor for all rows. If DIVIDED, the
+values have been divided already, and ``staged`` is the weight itself.
 """
 
 import triton
@@ -25,6 +26,7 @@ def projected_product_kernel(
     out: tl.tensor,
     count: tl.tensor,
     padded: tl.tensor,
+    DIVIDED: tl.constexpr,
     WIDTH: tl.constexpr,
     PITCH: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -42,13 +44,25 @@ def projected_product_kernel(
         unit_left = load_tile(staged, first, 0, count, PITCH, BLOCK_R, HALF).to(tl.float32)
         unit_right = load_tile(staged, first, HALF, count, PITCH, BLOCK_R, HALF).to(tl.float32)
         radial = tl.sum(left * unit_left + right * unit_right, axis=1)[:, None]
-        left, right = left - unit_left * radial, right - unit_right * radial
         rows = first + tl.arange(0, BLOCK_R)
-        factor = tl.load(inverses + rows, mask=rows < count, other=0.0)
+        of_row = tl.load(inverses + rows, mask=rows < count, other=0.0)
+        if DIVIDED:
+            radial = radial * of_row[:, None] * of_row[:, None]
+        else:
+            factor = of_row
+        left, right = left - unit_left * radial, right - unit_right * radial
     if scale is not None:
         factor *= tl.load(scale)
     store_tile(out, first, 0, count, WIDTH, left * factor[:, None])
     store_tile(out, first, HALF, count, WIDTH, right * factor[:, None])
+
+
+@triton.jit
+def projected(grad: tl.tensor, rows: tl.tensor, DIVIDED: tl.constexpr) -> tl.tensor:
+    factor = inverse(length(rows), 1.0)[:, None]
+    unit = rows * factor
+    grad -= unit * tl.sum(grad * unit, axis=1)[:, None]
+    return grad if DIVIDED else grad * factor
 
 
 # The same from a float32 product (count, PITCH) that cuBLAS made, which may be `out`.
@@ -63,6 +77,7 @@ def project_kernel(
     count: tl.tensor,
     weight_stride: tl.tensor,
     weight_step: tl.tensor,
+    DIVIDED: tl.constexpr,
     WIDTH: tl.constexpr,
     PITCH: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -72,10 +87,8 @@ def project_kernel(
     grad = load_tile(product, first, 0, count, PITCH, BLOCK_R, BLOCK_D)
     if weight is not None:
         rows = first + tl.arange(0, BLOCK_R)
-        unit = load_rows(weight, rows, rows < count, weight_stride, weight_step, WIDTH, BLOCK_D)
-        factor = inverse(length(unit), 1.0)[:, None]
-        unit *= factor
-        grad = (grad - unit * tl.sum(grad * unit, axis=1)[:, None]) * factor
+        own = load_rows(weight, rows, rows < count, weight_stride, weight_step, WIDTH, BLOCK_D)
+        grad = projected(grad, own, DIVIDED)
     if scale is not None:
         grad *= tl.load(scale)
     tl.debug_barrier()
