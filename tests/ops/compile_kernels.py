@@ -14,9 +14,11 @@ from triton.runtime.jit import JITFunction
 
 from largemargin import ArcFace, LSoftmax, MarginHead, softmax, softmax_cross_entropy
 from largemargin.ops import gpu
+from largemargin.ops.deferred.terms import Terms
 from largemargin.ops.rivals import op as rivals
 from largemargin.ops.rivals.triton import plan
 from largemargin.ops.softmax import op
+from largemargin.optim import FusedAdamW, FusedSGD
 
 # The smallest card of each kind: sm_86 runs sm_80's code, and has less shared memory.
 CARDS = {80: gpu.Card(2**33, 99 * 1024, False, True), 90: gpu.Card(2**36, 227 * 1024, True, True)}
@@ -36,6 +38,12 @@ def launch_everything(batch):
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             loss = head(x.to(dtype), labels, mix=(labels, 0.5) if options else None)
         loss.backward()
+        if width in (512, 256):  # The update, in float32 and in bfloat16.
+            head.zero_grad()
+            optimizer = FusedSGD(head, momentum=0.9) if width == 512 else FusedAdamW(head)
+            with torch.autocast("cpu", dtype):
+                head(x.to(dtype), labels).backward()
+            optimizer.step()
     head.predict(x, 5)
     x = torch.randn(batch, 21, 8, 8, requires_grad=True)
     labels = torch.zeros(batch, 8, 8, dtype=torch.long)
@@ -74,5 +82,7 @@ def compile_for(capability):
 if __name__ == "__main__":
     op.suits_triton = lambda x: True
     plan._FEWEST_LOGITS_FOR_DESCRIPTORS = 0
-    rivals.add_rows_ = lambda *_: None  # No kernel has written its indices.
+    # No kernel has written the indices that these read.
+    rivals.add_rows_ = lambda *_: None
+    Terms._all_rows = lambda self: (torch.zeros(len(self.terms[0].rows)).long(), self.terms[0].rows)
     print(json.dumps(compile_for(int(sys.argv[1]))))

@@ -19,8 +19,9 @@ _OTHER_RUN_NUMBERS = 2**26
 _WATCHED_ROWS = 32
 _COPIES_OF_ROWS = 4  # Factors hold about as many tensors of the label rows' size.
 _CHANGED = (
-    "The head's weight was changed between backward and step(), and a fused optimiser makes the "
-    "gradient from that weight. Change it after step(), or use torch.optim.SGD or AdamW."
+    "The head's weight was changed after backward, and while a fused optimiser exists, the "
+    "gradient is made from that weight. Change it after that optimiser's step(), leave it out of "
+    "other optimisers, or delete the fused one."
 )
 _SPENT = (
     "A fused optimiser's step() uses up the gradient of the head's weight. Read it before step(), "
@@ -124,7 +125,7 @@ class Terms:
 
     def multiply_out(self) -> Tensor:
         """Return the dense gradient, which is all that the sum holds from now on."""
-        self._check_version()
+        self.check()
         if self.terms or self.dense is None:
             like, dense = self.weight, self.dense
             dense = large_empty(like.shape, like.dtype, like.device) if dense is None else dense
@@ -134,6 +135,7 @@ class Terms:
         return self.dense
 
     def row_norms(self, order: float, dtype: torch.dtype) -> Tensor:
+        self.check()
         norms = self.weight.new_empty(len(self.weight), dtype=dtype)
         for rows, block in self.blocks():
             norms[rows] = vector_norm(block, order, dim=1)
@@ -142,9 +144,8 @@ class Terms:
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield runs of rows with their gradient, in scratch that the reader may overwrite.
 
-        The reader may also change the weight's rows that it has been given.
+        Call `check` first. The reader may change the weight's rows that it has been given.
         """
-        self._check_weight()
         runs = self._runs()
         scratch, add_rows = self._scratch("block", runs), self._row_adder(runs)
         spare = self._scratch("other block", runs) if len(self.terms) > 1 else scratch
@@ -157,7 +158,6 @@ class Terms:
 
     def raw_runs(self) -> Iterator[RawRun]:
         """Yield the same runs with as few passes made as a kernel can do without."""
-        self._check_weight()
         runs, (slots, totals) = self._runs(), self._totals_by_row() if self.terms else (None, None)
         last, _, _, scale = self.terms[-1] if self.terms else (None,) * 4
         scratch = spare = None
@@ -177,6 +177,7 @@ class Terms:
             elif finished is not None:
                 finished = finished[rows].contiguous()
             yield RawRun(rows, unfinished, finished, None if slots is None else slots[rows], totals)
+            del unfinished
 
     def _write(self, terms: list[Term], run: range, out: Tensor, spare: Tensor) -> bool:
         """Write these terms' factors plus the dense rest; return whether there was any."""
@@ -256,7 +257,8 @@ class Terms:
         if self.needs_weight and _torch.version_of(self.weight) != self._version:
             raise RuntimeError(_CHANGED)
 
-    def _check_weight(self) -> None:
+    def check(self) -> None:
+        """Raise if the factors no longer give the gradient."""
         self._check_version()
         if self._watched is None or not self.needs_weight:
             return

@@ -24,7 +24,7 @@ from largemargin.ops.second_derivatives import grads_by_autograd
 # Up to this many logits and weights, the whole logits cost nothing to speak of.
 _TINY_ELEMENTS = 2**18
 _PLAIN_COPIES = 4
-_WIDEST_FOR_TRITON = 2**14  # Its row kernels hold a whole row in registers.
+WIDEST_FOR_TRITON = 2**14  # Its row kernels hold a whole row in registers.
 
 _PROBLEM = "Tensor features, Tensor weight, Tensor labels, Tensor? class_weight"
 SPEC_SCHEMA = (
@@ -45,7 +45,7 @@ def score_table(problem: Problem, spec: Spec) -> Tensor:
 def fused_backend(weight: Tensor, spec: Spec) -> str:
     """Return ``"triton"`` or ``"blocked"``."""
     if spec.backend != "triton":
-        suits = gpu.suits_triton(weight) and weight.shape[1] <= _WIDEST_FOR_TRITON
+        suits = gpu.suits_triton(weight) and weight.shape[1] <= WIDEST_FOR_TRITON
         suits = suits and spec.backend == "auto" and spec.dtype != torch.float64
         return "triton" if suits else "blocked"
     if not gpu.HAS_TRITON:

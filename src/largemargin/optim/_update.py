@@ -1,0 +1,150 @@
+"""Applying a rule to a parameter, by the route that suits its gradient, dtype and device."""
+
+import math
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from largemargin._torch import can_read, on_gpu, sparse_parts
+from largemargin.ops import gpu
+from largemargin.ops.deferred.gradient import DeferredGradient
+from largemargin.ops.deferred.terms import RawRun, Terms
+from largemargin.ops.rivals.op import WIDEST_FOR_TRITON, fused_backend
+from largemargin.ops.rows import total_by_index
+from largemargin.optim._rounding import DROPPED_BITS, Rounding
+from largemargin.optim._rules import RowState, Rule
+
+# Rows that are gathered or widened stay in the cache until they are written back.
+_CPU_GATHERED_NUMBERS = 2**16
+_CPU_WIDENED_NUMBERS = 2**18
+_GPU_WIDENED_NUMBERS = 2**23
+
+
+class Update:
+    """One step of one parameter."""
+
+    def __init__(self, parameter: Tensor, state: dict[str, Any], rule: Rule) -> None:
+        self.parameter, self.weight, self.rule = parameter, _local(parameter), rule
+        self.state = {name: _local(rows) for name, rows in rule.rows.items()}
+        self.rounding = None
+        if parameter.dtype in DROPPED_BITS:
+            state["roundings"] = state.get("roundings", 0) + 1
+            self.rounding = Rounding(state["roundings"])
+
+    def run(self) -> None:
+        grad: Any = self.parameter.grad
+        if grad.is_sparse:
+            self._from_sparse(*sparse_rows(self.parameter))
+        elif isinstance(grad, DeferredGradient):
+            self._from_terms(grad.terms)
+        elif self.weight.numel():
+            self._from_dense(_local(grad))
+        # Kernels do not tell autograd what they have overwritten.
+        torch.autograd.graph.increment_version(self.parameter)
+
+    def _from_terms(self, terms: Terms) -> None:
+        if not terms.weight.is_set_to(self.weight):
+            self._from_dense(terms.multiply_out().to(self.weight.device))
+            return
+        factors = [term.factors for term in terms.terms if term.factors is not None]
+        if factors:
+            has_triton = fused_backend(self.weight, factors[-1].spec) == "triton"
+        else:
+            has_triton = gpu.suits_triton(self.weight)
+        if has_triton and self._suits_kernel():
+            for run in terms.raw_runs():
+                self._launch(run)
+                del run  # Or two runs' products would be alive at once.
+        else:
+            for rows, block in terms.blocks():
+                self._apply(self.weight[rows], block, _part(self.state, rows))
+        terms.spend()
+
+    def _from_dense(self, grad: Tensor) -> None:
+        if self.rounding and gpu.suits_triton(self.weight) and self._suits_kernel():
+            self._launch(RawRun(slice(None), None, grad.contiguous(), None, None))
+        else:
+            self._apply(self.weight, grad, self.state)
+
+    def _from_sparse(self, rows: Tensor, values: Tensor) -> None:
+        each = _rows_in(_CPU_GATHERED_NUMBERS, self.weight)
+        slots = None
+        if not can_read(rows):
+            # Each distinct row is updated once, and each of its copies writes that result.
+            (values, slots), each = total_by_index(rows, values), max(len(rows), 1)
+        order = rows if slots is None else torch.zeros_like(rows).index_copy_(0, slots, rows)
+        for index, target, grad in zip(
+            *(x.split(each) for x in (order, rows, values)), strict=True
+        ):
+            weight = self.weight.index_select(0, index)
+            gathered = {name: value.index_select(0, index) for name, value in self.state.items()}
+            self._apply(weight, grad, gathered)
+            wholes, parts = (self.weight, *self.state.values()), (weight, *gathered.values())
+            for whole, part in zip(wholes, parts, strict=True):
+                whole.index_copy_(0, target, part if slots is None else part[slots])
+
+    def _suits_kernel(self) -> bool:
+        weight = self.weight
+        fits = weight.ndim == 2 and len(weight) > 0 and weight.shape[1] <= WIDEST_FOR_TRITON
+        is_dense = all(tensor.is_contiguous() for tensor in (weight, *self.state.values()))
+        return fits and is_dense and self.rule.numbers() is not None
+
+    def _launch(self, run: RawRun) -> None:
+        seed = self.rounding.seed() if self.rounding else 0
+        # Importing Triton takes time that users of the CPU should not pay.
+        kernel = import_module("largemargin.optim._kernel")
+        kernel.update_(self.weight, list(self.state.values()), run, self.rule.numbers(), seed)
+
+    def _apply(self, weight: Tensor, grad: Tensor, state: RowState) -> None:
+        if self.rounding is None:
+            self.rule.apply_(weight, grad.to(weight.dtype), state)
+            return
+        if weight.ndim == 0:
+            weight, grad, state = weight[None], grad[None], _part(state, None)
+        each = _rows_in(_GPU_WIDENED_NUMBERS if on_gpu(weight) else _CPU_WIDENED_NUMBERS, weight)
+        for start in range(0, len(weight), each):
+            rows = slice(start, start + each)
+            narrow = _part({"": weight, **state}, rows)
+            wide = {name: _widened(values) for name, values in narrow.items()}
+            self.rule.apply_(wide[""], _widened(grad[rows]), {name: wide[name] for name in state})
+            for name, values in narrow.items():
+                if wide[name] is not values:
+                    self.rounding.store_(values, wide[name])
+
+
+def sparse_rows(parameter: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows that a sparse gradient touches, and a view of their values.
+
+    They are distinct if Python can read them. Making them so elsewhere would wait for the device.
+    """
+    grad = parameter.grad
+    assert grad is not None
+    if grad.sparse_dim() != 1:
+        raise ValueError(f"A sparse gradient must hold whole rows, got {grad.sparse_dim()} axes.")
+    (rows,), values = sparse_parts(grad)
+    # Autograd forgets that one step's rows are distinct, and finding that out again copies them.
+    if can_read(rows) and not (rows[1:] > rows[:-1]).all():
+        parameter.grad = grad.coalesce()
+        (rows,), values = sparse_parts(parameter.grad)
+    return rows, values
+
+
+def _local(tensor: Any) -> Tensor:
+    """This rank's part of what ``fully_shard`` has split."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _part(state: RowState, rows: slice | None) -> RowState:
+    return {name: values[rows] for name, values in state.items()}
+
+
+def _rows_in(numbers: int, like: Tensor) -> int:
+    return max(numbers // max(math.prod(like.shape[1:]), 1), 1)
+
+
+def _widened(values: Tensor) -> Tensor:
+    if values.dtype not in DROPPED_BITS:
+        return values
+    return values.to(torch.float32, memory_format=torch.contiguous_format)
