@@ -69,14 +69,33 @@ def test_signal_saves_the_step_in_progress(images, unbroken, tmp_path, monkeypat
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.parametrize("optimizer", ["nesterov", "adamw"])
+def test_a_large_head_gets_a_fused_optimiser_and_the_same_run(
+    features, tmp_path, monkeypatch, optimizer
+):
+    settings = Settings(**{**QUICK, "steps": 10, "optimizer": optimizer, "lr": 0.01})
+    train(features, tmp_path / "dense", settings)
+    train(features, tmp_path / "switched", settings, stop_after=4)
+    monkeypatch.setattr("largemargin.training._recipe._LARGE_HEAD", 1)
+    monkeypatch.setattr("largemargin.ops.rivals.small._MOST_LOGITS", 0)
+    spent = []
+    monkeypatch.setattr("largemargin.ops.deferred.terms.Terms.spend", lambda _: spent.append(1))
+
+    resume(RunFolder.open(tmp_path / "switched"))
+
+    assert len(spent) == 6
+    weights = (load_file(tmp_path / name / "weights.safetensors") for name in ("switched", "dense"))
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
+
+
 def test_kill_while_saving_leaves_the_checkpoint_before(images, unbroken, tmp_path, monkeypatch):
-    def die_half_way(tensors, file):
-        file.write_bytes(b"half a checkpoint")
+    def die_half_way(tensors):
+        yield b"half a checkpoint"
         raise SystemExit
 
     train(images, tmp_path, SCHEDULED, stop_after=7)
     with monkeypatch.context() as patch:
-        patch.setattr("largemargin.training._checkpoints.save_file", die_half_way)
+        patch.setattr("largemargin.training._tensor_files._file_pieces", die_half_way)
         with pytest.raises(SystemExit):
             resume(RunFolder.open(tmp_path))
     with (tmp_path / "metrics.csv").open("a") as metrics:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from largemargin.ops.deferred.gradient import DeferredGradient
 from largemargin.optim._rules import Rule
-from largemargin.optim._update import Update
+from largemargin.optim._update import Update, run_together
 
 
 class RowOptimizer(Optimizer):
@@ -27,10 +27,8 @@ class RowOptimizer(Optimizer):
         self._check()
         for group in self.param_groups:
             settings = self.defaults | group  # A loaded group may lack some.
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    state = self.state[parameter]
-                    Update(parameter, state, self._RULE(parameter, state, settings)).run()
+            states = ((p, self.state[p]) for p in group["params"] if p.grad is not None)
+            run_together([Update(p, own, self._RULE(p, own, settings)) for p, own in states])
 
     def _check(self) -> None:
         """Refuse the step before any of it is taken."""

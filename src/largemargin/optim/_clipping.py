@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from largemargin._checks import check_number
 from largemargin._torch import can_read
-from largemargin.distributed._wrappers import ranks_of
 from largemargin.ops.rows import total_by_index
 from largemargin.optim._update import sparse_rows
 
@@ -38,8 +38,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         # By rows first: the CPU's norm of one long vector loses digits.
         norm: Any = torch.linalg.vector_norm(torch.linalg.vector_norm(summed, dim=-1, dtype=dtype))
         square = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).square()
-        ranks = ranks_of(parameter)
-        squares.append(square if ranks is None else ranks.reduce_(square))
+        squares.append(_over_shards(square, parameter))
         grads.append(grad)
     if not grads:
         return torch.zeros(())
@@ -48,3 +47,12 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     for grad in grads:
         grad.mul_(factor.to(grad.device))
     return total
+
+
+def _over_shards(square: Tensor, parameter: Tensor) -> Tensor:
+    if not (dist.is_available() and dist.is_initialized()):
+        return square
+    from largemargin.distributed._wrappers import ranks_of  # Slow to import.
+
+    ranks = ranks_of(parameter)
+    return square if ranks is None else ranks.reduce_(square)

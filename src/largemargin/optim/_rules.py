@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,16 @@ from largemargin._checks import check_number
 
 Settings = dict[str, Any]
 RowState = dict[str, Tensor]
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+class Part(NamedTuple):
+    """The same rows of a parameter, its gradient, and its rule's `Rule.rows`."""
+
+    weight: Tensor
+    grad: Tensor
+    state: RowState
 
 
 class Numbers(NamedTuple):
@@ -45,8 +56,11 @@ class Rule(ABC):
         """Fill in what ``state`` lacks, and count the step."""
 
     @abstractmethod
-    def apply_(self, weight: Tensor, grad: Tensor, state: RowState) -> None:
-        """Update some rows of the weight and of `rows`, in place and in float32 or better."""
+    def apply_(self, parts: Sequence[Part]) -> None:
+        """Update weights and their state in place, in float32 or better.
+
+        They are rows of this rule's parameter, or of others whose rules have the same `numbers`.
+        """
 
     @abstractmethod
     def numbers(self) -> Numbers | None:
@@ -83,10 +97,10 @@ class SGDRule(Rule):
             self._group["dampening"] = 0.0  # As in PyTorch, the first velocity is the gradient.
         self.rows = {"momentum_buffer": state["momentum_buffer"]} if group["momentum"] else {}
 
-    def apply_(self, weight: Tensor, grad: Tensor, state: RowState) -> None:
-        fused = _fuses(weight, grad, *state.values())
-        velocity = state.get("momentum_buffer")
-        sgd([weight], [grad], [velocity], foreach=False, fused=fused, **self._group)
+    def apply_(self, parts: Sequence[Part]) -> None:
+        weights, grads = [part.weight for part in parts], [part.grad for part in parts]
+        velocities = [part.state.get("momentum_buffer") for part in parts]
+        sgd(weights, grads, velocities, fused=_fuses(parts), **self._group)
 
     def numbers(self) -> Numbers:
         group = self._group
@@ -132,7 +146,7 @@ class AdamWRule(Rule):
         self._group: Settings = {name: float(group[name]) for name in ("lr", "eps", "weight_decay")}
         self._group |= {name: group[name] for name in ("amsgrad", "maximize")}
         self._group["beta1"], self._group["beta2"] = map(float, group["betas"])
-        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        names = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
         state.update({name: torch.zeros_like(parameter) for name in names if name not in state})
         self.rows = {name: state[name] for name in names}
         step = state.get("step", 0)
@@ -149,19 +163,19 @@ class AdamWRule(Rule):
         else:
             state["step"] = torch.full((), self._step, dtype=torch.float64, device="cpu")
 
-    def apply_(self, weight: Tensor, grad: Tensor, state: RowState) -> None:
+    def apply_(self, parts: Sequence[Part]) -> None:
         if self._step is None:
-            self._apply_by_row_(weight, grad, state)
+            for part in parts:
+                self._apply_by_row_(*part)
             return
-        fused = _fuses(weight, grad, *state.values())
-        before = torch.full(
-            (), self._step - 1, dtype=torch.float32, device=weight.device if fused else "cpu"
+        weights, grads = [part.weight for part in parts], [part.grad for part in parts]
+        means, squares, largest = (
+            [part.state[name] for part in parts if name in part.state] for name in _MOMENTS
         )
-        mean, square, *largest = state.values()
-        adamw(
-            [weight], [grad], [mean], [square], largest, [before],
-            foreach=False, fused=fused, **self._group,
-        )  # fmt: skip
+        fused = _fuses(parts)
+        device = weights[0].device if fused else "cpu"
+        before = torch.full((len(parts),), self._step - 1, dtype=torch.float32, device=device)
+        adamw(weights, grads, means, squares, largest, list(before), fused=fused, **self._group)
 
     def numbers(self) -> Numbers | None:
         if self._step is None:
@@ -199,8 +213,14 @@ def _checked(name: str, value: float | Tensor) -> float | Tensor:
     return value
 
 
-def _fuses(*tensors: Tensor) -> bool:
-    """Whether PyTorch has a kernel that makes the whole update in one pass."""
-    first = tensors[0]
-    suits = (first.is_cpu or first.is_cuda) and first.is_floating_point()
-    return suits and all(tensor.is_contiguous() for tensor in tensors)
+def _fuses(parts: Sequence[Part]) -> bool:
+    """Whether PyTorch has a kernel that makes the update in one pass over flat memory."""
+    return all(
+        (weight.is_cpu or weight.is_cuda)
+        and weight.is_floating_point()
+        and any(
+            all(x.is_contiguous(memory_format=layout) for x in (weight, grad, *state.values()))
+            for layout in (torch.contiguous_format, torch.channels_last)
+        )
+        for weight, grad, state in parts
+    )

@@ -14,7 +14,7 @@ from largemargin.ops.deferred.terms import RawRun, Terms
 from largemargin.ops.rivals.op import WIDEST_FOR_TRITON, fused_backend
 from largemargin.ops.rows import total_by_index
 from largemargin.optim._rounding import DROPPED_BITS, Rounding
-from largemargin.optim._rules import RowState, Rule
+from largemargin.optim._rules import Part, RowState, Rule
 
 # Rows that are gathered or widened stay in the cache until they are written back.
 _CPU_GATHERED_NUMBERS = 2**16
@@ -41,8 +41,13 @@ class Update:
             self._from_terms(grad.terms)
         elif self.weight.numel():
             self._from_dense(_local(grad))
-        # Kernels do not tell autograd what they have overwritten.
-        torch.autograd.graph.increment_version(self.parameter)
+
+    def whole(self) -> Part | None:
+        """Return the update as one part, if its gradient is dense and its dtype needs no care."""
+        grad: Any = self.parameter.grad
+        if self.rounding or grad.is_sparse or isinstance(grad, DeferredGradient):
+            return None
+        return Part(self.weight, _local(grad), self.state) if self.weight.numel() else None
 
     def _from_terms(self, terms: Terms) -> None:
         if not terms.weight.is_set_to(self.weight):
@@ -99,7 +104,7 @@ class Update:
 
     def _apply(self, weight: Tensor, grad: Tensor, state: RowState) -> None:
         if self.rounding is None:
-            self.rule.apply_(weight, grad.to(weight.dtype), state)
+            self.rule.apply_([Part(weight, grad.to(weight.dtype), state)])
             return
         if weight.ndim == 0:
             weight, grad, state = weight[None], grad[None], _part(state, None)
@@ -108,10 +113,26 @@ class Update:
             rows = slice(start, start + each)
             narrow = _part({"": weight, **state}, rows)
             wide = {name: _widened(values) for name, values in narrow.items()}
-            self.rule.apply_(wide[""], _widened(grad[rows]), {name: wide[name] for name in state})
+            wide_state = {name: wide[name] for name in state}
+            self.rule.apply_([Part(wide[""], _widened(grad[rows]), wide_state)])
             for name, values in narrow.items():
                 if wide[name] is not values:
                     self.rounding.store_(values, wide[name])
+
+
+def run_together(updates: list[Update]) -> None:
+    """Run one group's updates. Ordinary parameters share their launches, as in PyTorch."""
+    batches: dict[object, tuple[Rule, list[Part]]] = {}
+    for update in updates:
+        if (part := update.whole()) is None:
+            update.run()
+        else:
+            key = update.rule.numbers(), part.weight.device, part.weight.dtype
+            batches.setdefault(key, (update.rule, []))[1].append(part)
+    for rule, parts in batches.values():
+        rule.apply_(parts)
+    # Kernels do not tell autograd what they have overwritten.
+    torch.autograd.graph.increment_version([update.parameter for update in updates])
 
 
 def sparse_rows(parameter: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,48 +1,77 @@
 """Weights and optimiser state as safetensors files, which hold no code."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from largemargin._files import replacing
 from largemargin.models import Model
-from largemargin.training._processes import on_first_process, rank
+from largemargin.training._processes import on_first_process
 from largemargin.training._run_folder import CHECKPOINT, WEIGHTS, RunFolder
-from largemargin.training._shards import gather_rows, is_sharded, own_rows
+from largemargin.training._shards import is_sharded, own_rows
+from largemargin.training._tensor_files import (
+    Split,
+    Tensors,
+    map_tensors,
+    replaced,
+    write_tensors,
+)
 
 _Tensors = dict[str, Tensor]
 _HEAD_WEIGHT = "head.weight"
 
 
-def snapshot(
+def checkpoint_tensors(
     model: Model, optimizer: Optimizer, scaler: GradScaler, step: int, seconds: float
-) -> _Tensors:
-    """Copy all that is needed to continue after ``step`` steps."""
+) -> Tensors:
+    """Name all that is needed to continue after ``step`` steps. Nothing is copied."""
     tensors = {f"model/{name}": value for name, value in _whole_state(model).items()}
     for index, parameter in _numbered(optimizer):
         for name, value in optimizer.state.get(parameter, {}).items():
             if value is not None:
-                by_class = parameter is model.head.weight and value.ndim
-                whole = gather_rows(model, value) if by_class else value
-                tensors[f"optimizer/{index}/{name}"] = whole
+                is_split = parameter is model.head.weight and value.ndim and is_sharded(model)
+                tensors[f"optimizer/{index}/{name}"] = Split.of(value) if is_split else value
     for name, value in scaler.state_dict().items():
         tensors[f"scaler/{name}"] = _scalar(value)
-    return _copied(
-        {**tensors, "progress/step": _scalar(step), "progress/seconds": _scalar(seconds)}
-    )
+    return {**tensors, "progress/step": _scalar(step), "progress/seconds": _scalar(seconds)}
+
+
+def save_tensors(file: Path, tensors: Tensors) -> None:
+    write_tensors(partial(replaced, file), tensors)
+
+
+@contextmanager
+def set_aside(file: Path, tensors: Tensors) -> Iterator[Callable[[], None]]:
+    """Keep the tensors' present values on the disk, unseen; yield what saves them as ``file``."""
+    streams: list[IO[bytes]] = []
+
+    def opened() -> nullcontext[IO[bytes]]:
+        streams.append(stack.enter_context(TemporaryFile(dir=file.parent)))  # noqa: SIM115
+        return nullcontext(streams[0])
+
+    def save() -> None:
+        with streams[0] as aside, replaced(file) as stream:
+            aside.seek(0)
+            shutil.copyfileobj(aside, stream)
+
+    with ExitStack() as stack:
+        write_tensors(opened, tensors)
+        yield partial(on_first_process, save)
 
 
 def load_checkpoint(
     file: Path, model: Model, optimizer: Optimizer, scaler: GradScaler
 ) -> tuple[int, float]:
     """Restore a checkpoint, and return the steps and seconds that led to it."""
-    tensors = _load(file)
+    tensors = map_tensors(file)
     _fill(model, _part(tensors, "model"), file)
     state = {}
     for index, parameter in _numbered(optimizer):
@@ -57,7 +86,7 @@ def load_checkpoint(
 
 
 def save_weights(file: Path, model: Model) -> None:
-    save_tensors(file, _copied(_whole_state(model)))
+    save_tensors(file, _whole_state(model))
 
 
 def load_weights(folder: RunFolder, model: Model) -> bool:
@@ -66,7 +95,8 @@ def load_weights(folder: RunFolder, model: Model) -> bool:
     file = folder.path / (WEIGHTS if final else CHECKPOINT)
     if not file.is_file():
         raise FileNotFoundError(f"{folder.path} has neither {WEIGHTS} nor {CHECKPOINT}")
-    _fill(model, _load(file) if final else _part(_load(file), "model"), file)
+    tensors = map_tensors(file)
+    _fill(model, tensors if final else _part(tensors, "model"), file)
     return final
 
 
@@ -78,10 +108,10 @@ def own_state(model: Model) -> _Tensors:
     return state
 
 
-def _whole_state(model: Model) -> _Tensors:
-    state = own_state(model)
+def _whole_state(model: Model) -> dict[str, Tensor | Split]:
+    state: dict[str, Tensor | Split] = dict(own_state(model))
     if is_sharded(model):
-        state[_HEAD_WEIGHT] = gather_rows(model, state[_HEAD_WEIGHT])
+        state[_HEAD_WEIGHT] = Split.of(model.head.weight)
     return state
 
 
@@ -96,36 +126,12 @@ def _scalar(value: float) -> Tensor:
 def _laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:
     # Fused optimisers walk a parameter and its state as flat memory, so the strides must match.
     same_shape = value.ndim and value.shape == parameter.shape
-    return torch.empty_like(parameter).copy_(value) if same_shape else value
+    return torch.empty_like(parameter).copy_(value) if same_shape else value.clone()
 
 
 def _part(tensors: _Tensors, name: str) -> _Tensors:
     prefix = f"{name}/"
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-
-def _copied(tensors: _Tensors) -> _Tensors:
-    """Only the first process writes. safetensors refuses tensors that share memory."""
-    layout, own = torch.contiguous_format, tensors if rank() == 0 else {}
-    return {name: value.to("cpu", memory_format=layout, copy=True) for name, value in own.items()}
-
-
-def save_tensors(file: Path, tensors: _Tensors) -> None:
-    def write() -> None:
-        with replacing(file) as partial:
-            try:
-                save_file(tensors, partial)
-            except SafetensorError as error:
-                raise OSError(f"cannot write {file}: {error}") from error
-
-    on_first_process(write)
-
-
-def _load(file: Path) -> _Tensors:
-    try:
-        return load_file(file)
-    except SafetensorError as error:
-        raise ValueError(f"{file} is damaged: {error}") from error
 
 
 def _fill(model: Model, tensors: _Tensors, file: Path) -> None:

@@ -4,8 +4,8 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -18,11 +18,12 @@ from largemargin.plots import plot_features, save_figure
 from largemargin.stats import Stats
 from largemargin.training import _run_folder as files
 from largemargin.training._checkpoints import (
+    checkpoint_tensors,
     load_checkpoint,
     own_state,
     save_tensors,
     save_weights,
-    snapshot,
+    set_aside,
 )
 from largemargin.training._health import Health, TrainingFailedError
 from largemargin.training._inference import evaluating, score_batches
@@ -70,15 +71,15 @@ def fit(job: Job, folder: RunFolder, *, stop_after: int | None = None) -> dict[s
     """
     if stop_after is not None and stop_after < 1:
         raise ValueError(f"stop_after must be at least 1, got {stop_after}")
-    with files.writing(folder), torch.random.fork_rng(devices=[]):
-        loop = _Loop(job, folder)
+    with files.writing(folder), torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        loop = _Loop(job, folder, stack)
         with _deferred_interrupts(loop.interrupted):
             loop.train(min(job.steps, stop_after or job.steps))
         return loop.finish()
 
 
 class _Loop:
-    def __init__(self, job: Job, folder: RunFolder) -> None:
+    def __init__(self, job: Job, folder: RunFolder, stack: ExitStack) -> None:
         self.job, self.folder = job, folder
         self.stepper = Stepper(job)
         self.state = (job.model, job.optimizer, self.stepper.scaler)
@@ -86,14 +87,15 @@ class _Loop:
         self.step, self.began = 0, time.monotonic()
         self.score: Row | None = None
         self.interrupted = threading.Event()
-        self.first_checkpoint: dict[str, torch.Tensor] | None = None
+        self.save_start: Callable[[], None] | None = None
         if not files.is_planned(folder) and self.checkpoint.exists():
             self.step, seconds = load_checkpoint(self.checkpoint, *self.state)
             self.began -= seconds
         elif not files.is_planned(folder) and (folder.path / files.WEIGHTS).exists():
             raise FileNotFoundError(f"{folder.path} cannot resume without {files.CHECKPOINT}")
         else:
-            self.first_checkpoint = snapshot(*self.state, 0, 0.0)
+            start = checkpoint_tensors(*self.state, 0, 0.0)
+            self.save_start = stack.enter_context(set_aside(self.checkpoint, start))
         self.saved_step, self.next_save = self.step, time.monotonic() + _CHECKPOINT_SECONDS
         self.health = Health(job, metrics_until(self.metrics, self.step))
 
@@ -202,21 +204,23 @@ class _Loop:
         return rows
 
     def _weights_are_finite(self) -> bool:
-        finite = all(value.isfinite().all() for value in own_state(self.job.model).values())
+        # By their extremes, as `isfinite` would make copies of the head.
+        values = (x for x in own_state(self.job.model).values() if x.numel())
+        finite = all(math.isfinite(bound) for x in values for bound in torch.aminmax(x))
         return average([[float(finite)]], self.job.device) == [[1]]
 
     def _save(self) -> None:
         start = time.monotonic()
-        save_tensors(self.checkpoint, snapshot(*self.state, self.step, start - self.began))
+        tensors = checkpoint_tensors(*self.state, self.step, start - self.began)
+        save_tensors(self.checkpoint, tensors)
         wait = max(_CHECKPOINT_SECONDS, (time.monotonic() - start) / _SAVING_SHARE)
         self.saved_step, self.next_save = self.step, time.monotonic() + wait
 
     def _begin(self) -> None:
         files.begin(self.folder)
         on_first_process(self._rewind)
-        if self.first_checkpoint is not None:
-            save_tensors(self.checkpoint, self.first_checkpoint)
-            self.first_checkpoint = None
+        if self.save_start is not None:
+            self.save_start()
 
     def _rewind(self) -> None:
         rewind_metrics(self.metrics, self.step)

@@ -23,12 +23,14 @@ from largemargin.models import (
     timm_config,
     timm_net,
 )
+from largemargin.optim import FusedAdamW, FusedSGD
 from largemargin.training._augment import augment
 from largemargin.training._inference import evaluating
 from largemargin.training._job import Batch, Job
 from largemargin.training._margins import build_margin
 from largemargin.training._processes import rank, world_size
 from largemargin.training._settings import RESIDUAL_CNNS, Settings
+from largemargin.training._shards import is_sharded
 
 _PAPER_DEPTHS = {"paper-mnist": 3, "paper-cifar10": 4}
 _WARMUP_SHARE = 0.05
@@ -37,6 +39,7 @@ _NEW_LAYER_LR_MULT = 10
 _VALUES_MEASURED = 2**23
 _FIRST_LOGIT = 5  # Of a feature that points at its class's mean.
 _UNWARPED_SHARE = 0.05
+_LARGE_HEAD = 2**24  # Weights.
 
 
 def build_model(
@@ -202,9 +205,26 @@ def _build_optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
         {"params": members, "lr_mult": lr_mult, "weight_decay": decay}
         for (lr_mult, decay), members in groups.items()
     ]
+    nesterov = settings.optimizer == "nesterov"
+    if _is_large(model):
+        optimizer = (
+            FusedAdamW(model.head)
+            if settings.optimizer == "adamw"
+            else FusedSGD(model.head, momentum=0.9, nesterov=nesterov)
+        )
+        optimizer.param_groups.clear()  # Checkpoints number the parameters by these groups.
+        for group in parameters:
+            optimizer.add_param_group(group)
+        return optimizer
     # If float16 overflows in the first step, fused SGD leaves its momentum uninitialised.
     fused = model.head.weight.device.type in ("cpu", "cuda") and settings.precision != "float16"
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(parameters, fused=fused or None)
-    nesterov = settings.optimizer == "nesterov"
     return torch.optim.SGD(parameters, momentum=0.9, nesterov=nesterov, fused=fused or None)
+
+
+def _is_large(model: Model) -> bool:
+    """Whether the head's gradient is worth doing without. DDP needs that of a head it copies."""
+    head = model.head
+    numbers = head.num_classes * head.sub_centers * head.in_features
+    return numbers >= _LARGE_HEAD and (world_size() == 1 or is_sharded(model))
