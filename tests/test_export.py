@@ -18,13 +18,13 @@ class Calls(nn.Module):
         super().__init__()
         self.head, self.call = head, call
 
-    def forward(self, *batch):
-        return self.call(self.head, *batch)
+    def forward(self, x, labels=None):
+        return self.call(self.head, x) if labels is None else self.call(self.head, x, labels)
 
 
 def any_batch(example):
     batch = torch.export.Dim("B")
-    return (tuple({0: batch} for _ in example),)
+    return tuple({0: batch} for _ in example)
 
 
 def by_onnx(model, example, dynamo):
