@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from benchmarks import growth, inference, options, sampling, sharded, softmax, training_step
+from benchmarks import growth, inference, options, rules, sampling, sharded, softmax, training_step
 from benchmarks.report import describe_machine, write_to_docs
 from benchmarks.timing import ON_GPU
 
@@ -13,6 +13,7 @@ SECTIONS = {
     "step": training_step.run,
     "bfloat16": training_step.run_cpu_bfloat16,
     "options": options.run,
+    "rules": rules.run,
     "inference": inference.run,
     "growth": growth.run,
     "softmax": softmax.run,

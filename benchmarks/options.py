@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 import largemargin as lm
 from benchmarks.report import Result, ratio, table
@@ -31,10 +32,17 @@ def _steps() -> dict[str, Run]:
     x, labels = batch_for(SHAPE)
     weight, per_class = head_for(SHAPE, PLAIN).weight, torch.rand(SHAPE.classes)
 
-    def timed(margin=PLAIN, labels=labels, mix=None, dtype=DTYPE, **options) -> Run:
+    def timed(
+        margin=PLAIN, labels=labels, mix=None, sample_weight=None, dtype=DTYPE, **options
+    ) -> Run:
         head = head_for(SHAPE, margin, **options)
         head.weight = weight
-        return step(partial(head, x, labels, mix=mix), x, weight, dtype=dtype)
+        return step(
+            partial(head, x, labels, mix=mix, sample_weight=sample_weight),
+            x,
+            *head.parameters(),
+            dtype=dtype,
+        )
 
     def apart(shape: Shape = SHAPE, **options) -> Run:
         head, (x, labels) = head_for(shape, PLAIN, **options), batch_for(shape)
@@ -52,6 +60,11 @@ def _steps() -> dict[str, Run]:
         "class_weight": timed(class_weight=per_class),
         "label_smoothing": timed(label_smoothing=0.1),
         "mix": timed(mix=(labels.flip(0), 0.3)),
+        "sample_weight": timed(sample_weight=torch.rand(SHAPE.batch, device=DEVICE)),
+        "Soft labels": timed(labels=F.one_hot(labels, SHAPE.classes) * 0.9 + 0.1 / SHAPE.classes),
+        "class_offset": timed(class_offset=per_class),
+        "bias": timed(bias=True),
+        "learn_scale": timed(learn_scale=True),
         _SAMPLED: timed(sample_rate=0.1),
         _THREE_CENTRES: apart(sub_centers=3),
         f"B, D, C = {odd}": apart(odd),

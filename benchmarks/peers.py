@@ -70,7 +70,9 @@ def metric_learning(margin: str, weight: nn.Parameter) -> nn.Module:
     if margin == "L-Softmax":
         module = losses.LargeMarginSoftmaxLoss(*weight.shape, margin=4, scale=1)
     else:
-        module = losses.ArcFaceLoss(*weight.shape, 0.5 if _IS_PML_3 else math.degrees(0.5), 64)
+        module = losses.ArcFaceLoss(
+            *weight.shape, margin=0.5 if _IS_PML_3 else math.degrees(0.5), scale=64
+        )
     if _IS_PML_3:
         module.weight = weight
     else:

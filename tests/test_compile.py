@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from largemargin import AdaFace, ArcFace, InverseDecay, LSoftmax, MarginHead
 from largemargin.functional import margin_cross_entropy
 from largemargin.ops.rivals import op
+from largemargin.ops.rivals.contract import Spec
 
 DECAY = LSoftmax(4, InverseDecay(8, 0.5, 1))
 
@@ -103,8 +104,9 @@ def test_sampling_logits_and_predict_compile():
 
 @pytest.mark.parametrize("backend", ["blocked", "triton"], indirect=True)
 def test_the_registered_op_describes_itself_truly(backend):
-    tensors = (torch.randn(5, 4), torch.randn(12, 4), torch.randint(6, (2, 5)), torch.rand(6))
-    arguments = (*tensors, backend, 8.0, True, 2, -100, True, torch.float32, 2**20, True)
+    tensors = (torch.randn(5, 4), torch.randn(12, 4), torch.randint(6, (5,)), *torch.rand(2, 6))
+    spec = Spec(backend, 8.0, True, 2, -100, True, torch.float32, 2**20, True, False, True, 2)
+    arguments = (*tensors, None, *spec)
 
     results = torch.library.opcheck(
         op._forward_op, arguments, test_utils=("test_schema", "test_faketensor")

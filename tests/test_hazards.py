@@ -16,7 +16,7 @@ from support import (
 
 from largemargin import ArcFace, CosFace, LSoftmax, MarginHead, SphereFace
 from largemargin.functional import margin_cross_entropy
-from largemargin.ops.rivals import blocked
+from largemargin.ops.rivals import blocks
 
 PURE, ARC = LSoftmax(4, anneal=0), ArcFace(0.5, scale=4)
 AXES, TRIO_WEIGHT = [(1, 0), (0, 1)], [(1, 0), (0, 1), (-1, 0)]
@@ -300,7 +300,7 @@ def test_freezing_changes_no_result(build, frozen):
 
 @pytest.mark.parametrize("block", [1, 2, 4])
 def test_strides_and_ragged_blocks(backend, block, monkeypatch):
-    monkeypatch.setattr(blocked, "block_classes", lambda *_: block)
+    monkeypatch.setattr(blocks, "block_classes", lambda *_: block)
     x, weight = (torch.tensor(rows).float().T.contiguous().T for rows in (TRIO, TRIO_WEIGHT))
     labels = torch.tensor([0, 9, 1, 9, 2])[::2]
 

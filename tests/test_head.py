@@ -48,8 +48,6 @@ def test_from_linear_predicts_as_the_layer_did_and_shares_nothing():
     assert torch.equal(head(x), linear(x))
     assert head.weight.data_ptr() != linear.weight.data_ptr()
     assert head.label_smoothing == 0.1
-    with pytest.raises(ValueError, match="no bias"):
-        MarginHead.from_linear(nn.Linear(6, 4))
 
 
 def test_stats_describe_the_counted_rows_of_the_last_training_batch(backend):
@@ -60,7 +58,7 @@ def test_stats_describe_the_counted_rows_of_the_last_training_batch(backend):
     head.eval()(torch.randn(5, 2), torch.zeros(5, dtype=torch.long))
 
     plain = (math.log(1 + math.e) + math.log(1 + 1 / math.e)) / 2
-    assert_near(head.stats, (0.25, 3, plain, math.acos(0.6) / 2, 3))
+    assert_near(head.stats, (0.25, 3, plain, math.acos(0.6) / 2, 3, 0.5))
 
 
 def test_leading_dimensions_are_rows():

@@ -20,8 +20,10 @@ if TYPE_CHECKING:
         Margin,
         NormFace,
         SphereFace,
+        SphereFace2,
         Target,
     )
+    from largemargin.rules import Curricular, InterClassFilter, InterTopK, MisclassifiedVectors
     from largemargin.runs import load_run
 
 __all__ = [
@@ -29,16 +31,21 @@ __all__ = [
     "ArcFace",
     "CombinedMargin",
     "CosFace",
+    "Curricular",
     "ElasticFace",
+    "InterClassFilter",
+    "InterTopK",
     "InverseDecay",
     "LSoftmax",
     "MagFace",
     "Margin",
     "MarginHead",
+    "MisclassifiedVectors",
     "NormFace",
     "SelfPaced",
     "ShardedMarginHead",
     "SphereFace",
+    "SphereFace2",
     "Target",
     "distributed",
     "functional",
@@ -50,6 +57,9 @@ __all__ = [
 
 _SUBMODULES = ("distributed", "functional", "optim")
 _HOMES = {
+    **dict.fromkeys(
+        ("Curricular", "InterClassFilter", "InterTopK", "MisclassifiedVectors"), "rules"
+    ),
     "InverseDecay": "annealing",
     "MarginHead": "head",
     "SelfPaced": "annealing",

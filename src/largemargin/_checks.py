@@ -111,5 +111,13 @@ def check_range(name: str, values: Tensor, maximum: int, note: str = "") -> None
             raise ValueError(f"{expected}, got {value}.")
 
 
+def check_true(conditions: Tensor, message: str) -> None:
+    """Check that all hold, without making a GPU or a compiled graph wait."""
+    if not can_read(conditions):
+        assert_on_device(conditions.all(), message)
+    elif not conditions.all():
+        raise ValueError(message)
+
+
 def _kind(value: object) -> str:
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__

@@ -7,10 +7,12 @@ from largemargin import _checks
 from largemargin._core import call
 from largemargin._core.batch import Mix, all_labels_count, read_labels
 from largemargin._core.options import Options, checked_options, class_sizes
-from largemargin._core.tail import State
-from largemargin.margins import LSoftmax, Margin
+from largemargin._core.rows import State
+from largemargin._core.score import Learnt
+from largemargin.margins import LSoftmax, Margin, SphereFace2
 from largemargin.ops.precision import without_autocast
 from largemargin.ops.softmax.op import probabilities, surprise
+from largemargin.rules import Curricular, Rule
 
 __all__ = ["margin_cross_entropy", "margin_logits", "softmax", "softmax_cross_entropy"]
 
@@ -24,9 +26,15 @@ def margin_cross_entropy(
     margin: Margin = _DEFAULT_MARGIN,
     *,
     mix: Mix | None = None,
+    sample_weight: Tensor | None = None,
     step: int | Tensor | None = None,
     state: Tensor | None = None,
     training: bool = True,
+    bias: Tensor | None = None,
+    margin_bias: Tensor | None = None,
+    rivals: Rule | None = None,
+    rivals_state: Tensor | None = None,
+    class_offset: Tensor | None = None,
     sub_centers: int = 1,
     class_weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -35,7 +43,7 @@ def margin_cross_entropy(
     backend: str = "auto",
     memory_budget: int | None = None,
 ) -> Tensor:
-    """Return ``F.cross_entropy(margin_logits(...), labels)`` without building the logits.
+    """Return ``F.cross_entropy(margin_logits(...), labels)`` within the memory budget.
 
     Arguments that are not listed here are those of `MarginHead` and its ``forward``.
 
@@ -48,10 +56,15 @@ def margin_cross_entropy(
         state: The running statistics of a margin that has them, before this batch; they are
             not changed. Begin with ``margin.initial_state()`` and move on by ``next_state``.
         training: False gives a head's behaviour in eval mode.
+        bias: ``(C,)``.
+        margin_bias: ``(1,)``, which `SphereFace2` needs.
+        rivals_state: `Curricular`'s ``t`` before this batch; it is not changed.
     """
     options = checked_options(
         margin,
         _count_classes(weight, sub_centers),
+        rivals=rivals,
+        has_bias=bias is not None,
         sub_centers=sub_centers,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -59,10 +72,10 @@ def margin_cross_entropy(
         backend=backend,
         memory_budget=memory_budget,
     )
-    given = _state(options, weight.device, step, state, training)._replace(
-        class_weight=class_weight
-    )
-    return call.loss(features, weight, labels, mix, options, given).value
+    learnt = _learnt(options, weight, bias, margin_bias)
+    given = _state(options, weight.device, step, state, training, rivals_state)
+    given = given._replace(class_weight=class_weight, class_offset=class_offset)
+    return call.loss(features, learnt, labels, mix, sample_weight, options, given).value
 
 
 def margin_logits(
@@ -74,6 +87,11 @@ def margin_logits(
     step: int | Tensor | None = None,
     state: Tensor | None = None,
     training: bool = True,
+    bias: Tensor | None = None,
+    margin_bias: Tensor | None = None,
+    rivals: Rule | None = None,
+    rivals_state: Tensor | None = None,
+    class_offset: Tensor | None = None,
     sub_centers: int = 1,
     ignore_index: int = -100,
 ) -> Tensor:
@@ -81,12 +99,20 @@ def margin_logits(
 
     The arguments are those of `margin_cross_entropy`.
     """
-    classes = _count_classes(weight, sub_centers)
-    options = checked_options(margin, classes, sub_centers=sub_centers, ignore_index=ignore_index)
+    options = checked_options(
+        margin,
+        _count_classes(weight, sub_centers),
+        rivals=rivals,
+        has_bias=bias is not None,
+        sub_centers=sub_centers,
+        ignore_index=ignore_index,
+    )
+    learnt = _learnt(options, weight, bias, margin_bias)
     if labels is None:
-        return call.unlabelled_logits(features, weight, options)
-    given = _state(options, weight.device, step, state, training)
-    return call.labelled_logits(features, weight, labels, options, given).value
+        return call.unlabelled_logits(features, learnt, options)
+    given = _state(options, weight.device, step, state, training, rivals_state)
+    given = given._replace(class_offset=class_offset)
+    return call.labelled_logits(features, learnt, labels, options, given).value
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
@@ -154,12 +180,24 @@ def _count_classes(weight: Tensor, sub_centers: int) -> int:
     return weight.shape[0] // sub_centers
 
 
+def _learnt(
+    options: Options, weight: Tensor, bias: Tensor | None, margin_bias: Tensor | None
+) -> Learnt:
+    if bias is not None:
+        _checks.check_class_values("bias", bias, options.num_classes)
+        _checks.check_device("bias", bias, weight.device)
+    if isinstance(options.margin, SphereFace2) != (margin_bias is not None):
+        raise ValueError("margin_bias must be given with SphereFace2, and only then.")
+    return Learnt(weight, bias, None, None if margin_bias is None else margin_bias.view(1))
+
+
 def _state(
     options: Options,
     device: torch.device,
     step: int | Tensor | None,
     state: Tensor | None,
     training: bool,
+    rivals_state: Tensor | None,
 ) -> State:
     margin = options.margin
     if step is None and training and margin.needs_step:
@@ -168,5 +206,7 @@ def _state(
         step = torch.full((), _checks.check_integer("step", step, minimum=0), device=device)
     if state is None and margin.initial_state() is not None:
         raise ValueError(f"state is required by {margin}. Begin with margin.initial_state().")
+    if rivals_state is None and isinstance(options.rivals, Curricular):
+        raise ValueError("rivals_state is required by Curricular. Begin with torch.zeros(()).")
     sizes = {name: size.to(device) for name, size in class_sizes(options).items()}
-    return State(training, step if training else None, state, None, sizes)
+    return State(training, step if training else None, state, None, sizes, None, rivals_state)

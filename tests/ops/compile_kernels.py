@@ -12,7 +12,16 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from largemargin import ArcFace, LSoftmax, MarginHead, softmax, softmax_cross_entropy
+from largemargin import (
+    ArcFace,
+    Curricular,
+    InterTopK,
+    LSoftmax,
+    MarginHead,
+    SphereFace2,
+    softmax,
+    softmax_cross_entropy,
+)
 from largemargin.ops import gpu
 from largemargin.ops.deferred.terms import Terms
 from largemargin.ops.rivals import op as rivals
@@ -31,12 +40,15 @@ def launch_everything(batch):
         (torch.bfloat16, 256, ArcFace(), {"dtype": torch.bfloat16}),
         (torch.float16, 128, ArcFace(), {}),
         (torch.float16, 101, ArcFace(), everything),
-        (torch.float32, 192, LSoftmax(), {}),
+        (torch.float32, 192, LSoftmax(), {"bias": True}),
+        (torch.bfloat16, 64, ArcFace(), {"rivals": Curricular(), "label_smoothing": 0.1}),
+        (torch.bfloat16, 64, ArcFace(), {"rivals": InterTopK()}),
+        (torch.bfloat16, 64, SphereFace2(kind="arc", t=2.5), {}),
     ]:
         head = MarginHead(width, 1001, margin, backend="triton", memory_budget=2**22, **options)
         x, labels = torch.randn(batch, width, requires_grad=True), torch.randint(1001, (batch,))
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            loss = head(x.to(dtype), labels, mix=(labels, 0.5) if options else None)
+            loss = head(x.to(dtype), labels, mix=(labels, 0.5) if "dtype" in options else None)
         loss.backward()
         if width in (512, 256):  # The update, in float32 and in bfloat16.
             head.zero_grad()
@@ -83,6 +95,7 @@ if __name__ == "__main__":
     op.suits_triton = lambda x: True
     plan._FEWEST_LOGITS_FOR_DESCRIPTORS = 0
     # No kernel has written the indices that these read.
+    rivals.geometry.take_rows = lambda weight, index: weight[index * 0]
     rivals.add_rows_ = lambda *_: None
     Terms._all_rows = lambda self: (torch.zeros(len(self.terms[0].rows)).long(), self.terms[0].rows)
     print(json.dumps(compile_for(int(sys.argv[1]))))

@@ -5,7 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from largemargin._checks import check_features, check_labels, check_number, check_range
+from largemargin._checks import (
+    check_device,
+    check_features,
+    check_labels,
+    check_number,
+    check_range,
+)
+from largemargin._core.soft_labels import take_apart
 from largemargin._torch import can_read
 from largemargin.ops.precision import working_dtype
 
@@ -15,7 +22,12 @@ Mix = tuple[Tensor, float | Tensor]
 class Batch(NamedTuple):
     features: Tensor  # (B, D)
     labels: Tensor  # (B,), or (2, B) when mixed; int64.
-    share: Tensor | None  # (B,): the second label's share, when mixed; float32 or better.
+    by_row: dict[str, Tensor]  # Any of `NEUTRAL`'s; (B,), float32 or better.
+    is_soft: bool = False  # Whether the labels came as probabilities.
+
+
+# What a row may carry, with the value that has no effect. The share is the second label's.
+NEUTRAL = {"share": 0.0, "smoothing": 0.0, "sample_weight": 1.0}
 
 
 def flatten_features(features: Tensor, weight: Tensor) -> Tensor:
@@ -23,18 +35,40 @@ def flatten_features(features: Tensor, weight: Tensor) -> Tensor:
     return features if features.ndim == 2 else features.reshape(-1, features.shape[-1])
 
 
-def flatten_batch(features: Tensor, weight: Tensor, labels: Tensor, mix: Mix | None) -> Batch:
-    rows = flatten_features(features, weight)
-    check_labels("labels", labels, features.shape[:-1], "features", features)
-    if mix is None:
-        return Batch(rows, labels.flatten().long(), None)
-    if not isinstance(mix, (tuple, list)) or len(mix) != 2:
-        raise TypeError(f"mix must be a pair (other_labels, share_of_other), got {type(mix)}.")
-    other, share = mix
-    check_labels("mix's labels", other, features.shape[:-1], "features", features)
-    both = torch.stack([labels.flatten().long(), other.flatten().long()])
-    ones = rows.new_ones(rows.shape[0], dtype=working_dtype(features, weight))
-    return Batch(rows, both, _share_of_rows(share, labels.shape, ones))
+def flatten_batch(
+    features: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    num_classes: int | None = None,
+    mix: Mix | None = None,
+    sample_weight: Tensor | None = None,
+) -> Batch:
+    """With ``num_classes``, the labels may be probabilities."""
+    rows, shape = flatten_features(features, weight), features.shape[:-1]
+    is_soft = isinstance(labels, Tensor) and labels.ndim == features.ndim
+    if is_soft := is_soft and labels.shape == (*shape, num_classes):
+        check_device("labels", labels, features.device)
+        if mix is not None:
+            raise ValueError("mix must be None with soft labels, which carry their own.")
+        flat, by_row = take_apart(
+            labels.reshape(-1, labels.shape[-1]), working_dtype(features, weight)
+        )
+    else:
+        check_labels("labels", labels, shape, "features", features)
+        flat, by_row = labels.flatten().long(), {}
+    if mix is not None:
+        if not isinstance(mix, (tuple, list)) or len(mix) != 2:
+            raise TypeError(f"mix must be a pair (other_labels, share_of_other), got {type(mix)}.")
+        check_labels("mix's labels", mix[0], shape, "features", features)
+        flat = torch.stack([flat, mix[0].flatten().long()])
+        ones = rows.new_ones(rows.shape[0], dtype=working_dtype(features, weight))
+        by_row["share"] = _share_of_rows(mix[1], shape, ones)
+    if sample_weight is not None:
+        if not isinstance(sample_weight, Tensor) or sample_weight.shape != shape:
+            raise ValueError(f"sample_weight must be a tensor of shape {tuple(shape)}, one a row.")
+        check_device("sample_weight", sample_weight, features.device)
+        by_row["sample_weight"] = sample_weight.flatten().to(working_dtype(features, weight))
+    return Batch(rows, flat, by_row, is_soft)
 
 
 def _share_of_rows(share: float | Tensor, shape: torch.Size, ones: Tensor) -> Tensor:

@@ -5,17 +5,20 @@ from typing import NamedTuple
 from torch import Tensor
 
 from largemargin._checks import check_integer
-from largemargin._core.batch import Mix, all_labels_count, flatten_batch, flatten_features
+from largemargin._core.batch import Batch, Mix, all_labels_count, flatten_batch, flatten_features
 from largemargin._core.options import Options, spec_for
 from largemargin._core.recorded_tail import tail_of_table
-from largemargin._core.score import problem_for
-from largemargin._core.tail import Outcome, State, Truth, tail
+from largemargin._core.rows import State
+from largemargin._core.score import Classes, Learnt, measure_nearest, set_up, with_learnt_scale
+from largemargin._core.tail import Outcome, tail
 from largemargin.ops.precision import without_autocast, working_dtype
-from largemargin.ops.rivals.contract import Problem, Spec, read_table
-from largemargin.ops.rivals.op import score_table
-from largemargin.ops.rivals.plain import plain_logits, table_of_logits
+from largemargin.ops.rivals.contract import Spec, read_table
+from largemargin.ops.rivals.op import score
+from largemargin.ops.rivals.plain import adjusted_logits, plain_logits, scores_of_logits
 from largemargin.ops.rivals.small import score_small
 from largemargin.ops.rivals.top_classes import TopClasses, top_classes
+
+_ALL_CLASSES = Classes()
 
 
 class Prediction(NamedTuple):
@@ -32,54 +35,83 @@ class Prediction(NamedTuple):
 
 def loss(
     features: Tensor,
-    weight: Tensor,
+    learnt: Learnt,
     labels: Tensor,
     mix: Mix | None,
+    sample_weight: Tensor | None,
     options: Options,
     state: State,
 ) -> Outcome:
-    batch, spec = flatten_batch(features, weight, labels, mix), spec_for(options, features, weight)
-    all_count = all_labels_count(batch.labels, options.num_classes, options.ignore_index)
-    with without_autocast(weight):
-        problem, spec = problem_for(batch, weight, 0, options, state, spec)
-        num_scored = problem.weight.shape[0] // options.sub_centers
-        scored_weight = None if problem.class_weight is None else problem.class_weight.sum()
-        truth = Truth(batch.labels, batch.share, all_count, num_scored, scored_weight)
-        if all_count and (scores := score_small(problem, spec)) is not None:
-            outcome = tail(scores, truth, state.frozen(), options)
-        else:
-            outcome = tail_of_table(score_table(problem, spec), truth, state, options)
+    batch = flatten_batch(features, learnt.weight, labels, options.num_classes, mix, sample_weight)
+    spec = spec_for(options, features, learnt.weight)
+    outcome = loss_of_batch(batch, learnt, options, state, spec, _ALL_CLASSES)
     if options.reduction != "none":
         return outcome
-    return outcome._replace(value=outcome.value.view(labels.shape))
+    return outcome._replace(value=outcome.value.view(features.shape[:-1]))
 
 
-def unlabelled_logits(features: Tensor, weight: Tensor, options: Options) -> Tensor:
+def loss_of_batch(
+    batch: Batch, learnt: Learnt, options: Options, state: State, spec: Spec, classes: Classes
+) -> Outcome:
+    if batch.is_soft:
+        options, spec = options._replace(ignore_index=-1), spec._replace(ignore_index=-1)
+    all_count = all_labels_count(batch.labels, options.num_classes, options.ignore_index)
+    with without_autocast(learnt.weight):
+        setup = set_up(batch, all_count, learnt, options, state, spec, classes)
+        problem, spec, truth, measured, drift = setup
+        scores = score_small(problem, spec) if all_count and classes is _ALL_CLASSES else None
+        if scores is not None:
+            return tail(scores, {**batch.by_row, **measured}, truth, state.frozen(), options)
+        scored = score(problem, spec)
+        table, measured = scored.table, {**measured, **measure_nearest(scored, setup, classes)}
+        if problem.labels.ndim < batch.labels.ndim:  # The labels of a mix were scored apart.
+            table = table.view(table.shape[0], *batch.labels.shape)
+        table, measured, truth = classes.combine(table, measured, truth, problem, spec)
+        with classes.drawing_alike(table):
+            outcome = tail_of_table(table, {**batch.by_row, **measured}, truth, state, options)
+    return outcome if drift is None else outcome._replace(drift=drift)
+
+
+def unlabelled_logits(features: Tensor, learnt: Learnt, options: Options) -> Tensor:
+    weight = learnt.weight
     rows, spec = flatten_features(features, weight), spec_for(options, features, weight)
     with without_autocast(weight):
+        rows, spec = with_learnt_scale(rows, learnt, spec)
         logits = plain_logits(rows, weight, spec)
+        logits = logits if learnt.bias is None else logits + learnt.bias.to(logits.dtype)
     return logits if features.ndim == 2 else logits.view(*features.shape[:-1], options.num_classes)
 
 
 def labelled_logits(
-    features: Tensor, weight: Tensor, labels: Tensor, options: Options, state: State
+    features: Tensor, learnt: Learnt, labels: Tensor, options: Options, state: State
 ) -> Outcome:
-    """Return the outcome whose value is the logits, with the margin on each label's."""
-    options = options._replace(label_smoothing=0.0, reduction="none")
-    batch, spec = flatten_batch(features, weight, labels, None), spec_for(options, features, weight)
+    """Return the outcome whose value is the logits that the loss is made of."""
+    options = options._replace(label_smoothing=0.0, reduction="none", sample_rate=1, sparse=False)
+    weight, state = learnt.weight, state.frozen()._replace(class_weight=None)
+    batch, spec = flatten_batch(features, weight, labels), spec_for(options, features, weight)
     all_count = all_labels_count(batch.labels, options.num_classes, options.ignore_index)
-    truth = Truth(batch.labels, None, all_count, options.num_classes, None)
     with without_autocast(weight):
+        setup = set_up(batch, all_count, learnt, options, state, spec, _ALL_CLASSES)
+        problem, spec, truth, measured, drift = setup
         # Half precision would round the margin away.
-        logits = plain_logits(batch.features, weight, spec).to(working_dtype(features, weight))
-        problem = Problem(batch.features, weight, batch.labels, None)
-        table = table_of_logits(logits.detach() if state.training else None, problem, spec)
-        state = state.frozen()._replace(class_weight=None)
-        outcome = tail(read_table(table), truth, state, options, wants_logit=True)
+        logits = plain_logits(problem.features, weight, spec).to(working_dtype(features, weight))
+        scored = scores_of_logits(
+            logits.detach() if state.training or spec.top_k else None, problem, spec
+        )
+        measured = {**measured, **measure_nearest(scored, setup, _ALL_CLASSES)}
+        outcome = tail(read_table(scored.table), measured, truth, state, options, wants_logit=True)
         assert outcome.logit is not None
-        column = batch.labels.masked_fill(batch.labels == options.ignore_index, 0).unsqueeze(1)
-        logits.scatter_(1, column, outcome.logit.unsqueeze(1))
-    return outcome._replace(value=logits.view(*labels.shape, options.num_classes))
+        logits, is_ignored = (
+            adjusted_logits(logits, problem, spec),
+            batch.labels == options.ignore_index,
+        )
+        column, own = batch.labels.masked_fill(is_ignored, 0).unsqueeze(1), outcome.logit
+        if problem.offsets is not None:  # An ignored label has no offset, but class 0 does.
+            own = own + is_ignored * problem.offsets[0]
+        logits.scatter_(1, column, own.unsqueeze(1))
+        if scored.nearest is not None and outcome.rise is not None:
+            logits.scatter_add_(1, scored.nearest.T, (outcome.rise * ~is_ignored).T)
+    return outcome._replace(value=logits.view(*labels.shape, options.num_classes), drift=drift)
 
 
 def check_k(k: int, num_classes: int) -> int:
@@ -88,9 +120,11 @@ def check_k(k: int, num_classes: int) -> int:
     return int(k)
 
 
-def find_top_classes(rows: Tensor, weight: Tensor, k: int, spec: Spec) -> TopClasses:
+def find_top_classes(rows: Tensor, learnt: Learnt, k: int, spec: Spec) -> TopClasses:
+    weight, bias = learnt.weight.detach(), None if learnt.bias is None else learnt.bias.detach()
     with without_autocast(weight):
-        return top_classes(rows.detach(), weight.detach(), k, spec._replace(keep=False))
+        rows, spec = with_learnt_scale(rows, learnt, spec._replace(keep=False))
+        return top_classes(rows.detach(), weight, bias, k, spec)
 
 
 def as_prediction(top: TopClasses, features: Tensor) -> Prediction:

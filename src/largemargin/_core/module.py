@@ -1,41 +1,51 @@
-"""What the plain and the sharded head share: settings, buffers, and keeping them whole."""
+"""What the plain and the sharded head share: settings, parameters, buffers and statistics."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from largemargin import _torch
-from largemargin._checks import check_class_values, check_integer, check_numbers
-from largemargin._core import placeholders, state
-from largemargin._core.options import Options, checked_options, class_sizes, scale_of
-from largemargin._core.tail import Outcome, State
+from largemargin._checks import check_class_values, check_integer, check_numbers, check_true
+from largemargin._core import state
+from largemargin._core.options import LEARNT_SCALES, Options, checked_options, class_sizes, scale_of
+from largemargin._core.rows import State
+from largemargin._core.score import Learnt
+from largemargin._core.tail import Outcome
+from largemargin._core.whole_state import WholeState, accepts_init
 from largemargin.annealing import InverseDecay
-from largemargin.margins import LSoftmax, Margin
+from largemargin.margins import LSoftmax, Margin, SphereFace2
+from largemargin.rules import Curricular, Rule
 from largemargin.stats import Record, Stats, summarize
 
 DEFAULT_MARGIN = LSoftmax()
-_KEYWORD_DEFAULTS = {"class_weight": None, **Options._field_defaults}
+_KEYWORD_DEFAULTS = {"class_weight": None, "class_offset": None, **Options._field_defaults}
 _OPTIONS = set(Options._fields)
-_PROGRESS = ("step", "margin_state")
+_RUNNING = ("margin_state", "rivals_state")
+_STARTED = ("weight", "bias", "scale_logit", "margin_bias", "step", "_compiled_stats", *_RUNNING)
 
 
 class Seen(NamedTuple):
-    """All of a head but its weight, as one call sees it."""
+    """All of a head but its parameters, as one call sees it."""
 
     options: Options
     state: State
     stamp: object
 
 
-class HeadBase(nn.Module):
-    weight: nn.Parameter
-    step: Tensor
+class HeadBase(WholeState):
+    _GIVEN = ("class_weight", "class_offset")
+
+    bias: nn.Parameter | None
+    scale_logit: nn.Parameter | None
+    margin_bias: nn.Parameter | None
     margin_state: Tensor | None
+    rivals_state: Tensor | None
     class_weight: Tensor | None
+    class_offset: Tensor | None
     margin: Margin
+    rivals: Rule | None
     num_classes: int
     sub_centers: int
     ignore_index: int
@@ -54,8 +64,12 @@ class HeadBase(nn.Module):
         num_classes: int,
         margin: Margin = DEFAULT_MARGIN,
         *,
+        rivals: Rule | None = None,
+        bias: bool = False,
+        learn_scale: bool = False,
         sub_centers: int = 1,
         class_weight: Tensor | None = None,
+        class_offset: Tensor | None = None,
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
@@ -73,6 +87,9 @@ class HeadBase(nn.Module):
         options = checked_options(
             margin,
             num_classes,
+            rivals=rivals,
+            has_bias=bool(bias),
+            learn_scale=bool(learn_scale),
             sub_centers=sub_centers,
             ignore_index=ignore_index,
             reduction=reduction,
@@ -83,23 +100,33 @@ class HeadBase(nn.Module):
             memory_budget=memory_budget,
         )
         self._take(options, margin)
-        shape = (self._count_own_classes() * self.sub_centers, self.in_features)
-        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        own = self._count_own_classes()
+        for name, shape in {
+            "weight": (own * self.sub_centers, self.in_features),
+            "bias": (own,) if bias else None,
+            "scale_logit": (1,) if learn_scale else None,
+            "margin_bias": (1,) if isinstance(margin, SphereFace2) else None,
+        }.items():
+            empty = None if shape is None else torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name, None if empty is None else nn.Parameter(empty))
         self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=device))
-        self.register_buffer("class_weight", None)
-        self.class_weight = None if class_weight is None else self._copy_of(class_weight)
+        for name, values in (("class_weight", class_weight), ("class_offset", class_offset)):
+            self.register_buffer(name, None)
+            setattr(self, name, None if values is None else self._copy_of(name, values))
         # An eager step leaves a record, which costs nothing. A graph may only write to a buffer.
         self._record: tuple[Record | None, int] = (None, 0)
         summary = torch.empty(len(Stats._fields), dtype=torch.float32, device=device)
         self.register_buffer("_compiled_stats", summary, persistent=False)
-        self.register_buffer("margin_state", self._initial_state())
+        for name in _RUNNING:
+            self.register_buffer(name, self._first_running(name))
         self._settle_tensors()
         self.reset_parameters()
 
     @property
     def scale(self) -> float | None:
         """The length that features are set to, or None if they keep their own."""
-        return scale_of(self._options)
+        learnt = self._learnt_scale(self.scale_logit)
+        return scale_of(self._options) if learnt is None else learnt.item()
 
     @property
     def stats(self) -> Stats:
@@ -116,18 +143,17 @@ class HeadBase(nn.Module):
         return torch.where(self._compiled_stats.isnan().all(), eager, self._compiled_stats)
 
     def reset_parameters(self) -> None:
-        """Draw He ("msra") weights, ``N(0, 2 / in_features)``, and restart the margin."""
+        """Draw He ("msra") weights, ``N(0, 2 / in_features)``, and restart all else that learns."""
         for name, tensor in self._own_tensors().items():
-            if name in ("weight", *_PROGRESS) and placeholders.accepts_init(tensor):
+            if name in _STARTED and accepts_init(tensor):
                 self._fill(name, tensor)
-        self._compiled_stats = torch.empty_like(self._compiled_stats)
-        self._record = (None, _torch.version_of(self._compiled_stats))
 
     def extra_repr(self) -> str:
+        defaults = {**_KEYWORD_DEFAULTS, "bias": False}
         changed = (
             f", {name}={'...' if isinstance(value, Tensor) else repr(value)}"
             for name, value in self._keywords().items()
-            if isinstance(value, Tensor) or value != _KEYWORD_DEFAULTS[name]
+            if isinstance(value, Tensor) or value != defaults[name]
         )
         shape = f"in_features={self.in_features}, num_classes={self.num_classes}"
         return f"{shape}, margin={self.margin}{''.join(changed)}"
@@ -136,87 +162,127 @@ class HeadBase(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _OPTIONS:
-            before = self.margin
-            settings = {**self._options._asdict(), "margin": before, name: value}
-            self._take(checked_options(**settings), settings["margin"])
-            if name == "margin":
-                self._follow_margin(before)
-            self._settle_tensors()
+            self._change(**{name: value})
             return
-        if name == "class_weight" and value is not None:
-            check_class_values(name, value, self.num_classes)
-            if self.class_weight is None or not self.class_weight.is_meta:
-                check_numbers(name, value)
+        if name == "bias" and (value is None) == self._options.has_bias:
+            self._take(self._changed_options(has_bias=value is not None), self.margin)
+        elif name in self._GIVEN and value is not None:
+            self._check_given(name, value)
         elif name == "_compiled_stats":
             value.fill_(torch.nan)  # Loaders hand over empty memory for what is not saved.
-        elif name == "margin_state" and value is not None and value.itemsize < 4:
+        elif name in _RUNNING and value is not None and value.itemsize < 4:
             value.data = value.data.float()
         super().__setattr__(name, value)
 
-    def _take(self, options: Options, margin: Margin) -> None:
-        sizes = class_sizes(options)
-        vars(self).update(options._asdict(), margin=margin)
-        # Not buffers: no checkpoint holds them.
-        vars(self).update(_options=options, _class_sizes=sizes)
+    def _changed_options(self, **changes: Any) -> Options:
+        return checked_options(**{**self._options._asdict(), "margin": self.margin, **changes})
 
-    def _follow_margin(self, before: Margin) -> None:
-        margin = self.margin
-        if type(margin) is not type(before):
-            self.register_buffer("margin_state", self._initial_state())
-        same_decay = isinstance(margin.anneal, InverseDecay) and margin.anneal == before.anneal
-        if margin.needs_step and (margin.warmup_steps or not same_decay) and margin != before:
+    def _change(self, **changes: Any) -> None:
+        old_margin, old_rule, margin = self.margin, self.rivals, changes.get("margin", self.margin)
+        options = self._changed_options(**changes)
+        is_binary = isinstance(margin, SphereFace2)
+        if changes.keys() & {"has_bias", "learn_scale"} or (is_binary and self.margin_bias is None):
+            raise ValueError(
+                f"{next(iter(changes))} must be given when the head is built, since it needs a "
+                "parameter that the optimiser must hold."
+            )
+        self._take(options, margin)
+        if not is_binary:
+            self.margin_bias = None
+        if type(margin) is not type(old_margin):
+            self.margin_state = self._first_running("margin_state")
+        if type(self.rivals) is not type(old_rule):
+            self.rivals_state = self._first_running("rivals_state")
+        same_decay = isinstance(margin.anneal, InverseDecay) and margin.anneal == old_margin.anneal
+        if margin.needs_step and (margin.has_warm_up or not same_decay) and margin != old_margin:
             self.step.zero_()
+        self._settle_tensors()
+
+    def _take(self, options: Options, margin: Margin) -> None:
+        # The sizes are not buffers: no checkpoint holds them.
+        vars(self).update(_class_sizes=class_sizes(options), _options=options)
+        vars(self).update(options._asdict(), margin=margin)
+
+    def _check_given(self, name: str, values: Tensor) -> None:
+        check_class_values(name, values, self.num_classes)
+        old = self._buffers[name]
+        if values.is_meta or (old is not None and old.is_meta):
+            return  # A loader may be handing over a stand-in.
+        if name == "class_weight":
+            check_numbers(name, values)
+        else:
+            message = "class_offset must be finite. Give an empty class a small count."
+            check_true(values.isfinite().cpu(), message)
 
     def _keywords(self) -> dict[str, Any]:
         """The keyword arguments that build a head with the same settings."""
-        return {name: getattr(self, name) for name in _KEYWORD_DEFAULTS}
+        return {name.removeprefix("has_"): getattr(self, name) for name in _KEYWORD_DEFAULTS}
 
+    @torch.no_grad()
     def _adopt(self, source: "HeadBase") -> None:
-        """Take over everything of another head's that is neither a setting nor its weight."""
-        self.step.copy_(source.step)
-        if source.margin_state is not None:
-            self.margin_state = source.margin_state.to(self.step.device, copy=True)
-        self.weight.requires_grad_(source.weight.requires_grad)
+        """Take over all of another head's that is neither a setting nor kept by class."""
+        theirs = source._own_tensors()
+        for name, tensor in self._own_tensors().items():
+            if name in theirs and name in ("step", "scale_logit", "margin_bias", *_RUNNING):
+                tensor.copy_(source._whole(theirs[name]))
+            if name in theirs and name in self._parameters:
+                tensor.requires_grad_(theirs[name].requires_grad)
         self.train(source.training)
 
     # One call.
 
-    def _checked_weight(self) -> Tensor:
-        weight, shape = (
-            self.weight,
-            (self._count_own_classes() * self.sub_centers, self.in_features),
-        )
-        if weight.shape != shape:
+    def _whole(self, parameter: Tensor) -> Tensor:
+        """The parameter as a call is to use it."""
+        return parameter
+
+    def _learnt(self) -> Learnt:
+        weight, own = self.weight, self._count_own_classes()
+        if weight.shape != (own * self.sub_centers, self.in_features):
             raise ValueError(
-                f"weight must have shape {shape} for num_classes={self.num_classes}, "
-                f"sub_centers={self.sub_centers} and in_features={self.in_features}, "
-                f"got {tuple(weight.shape)}."
+                f"weight must have shape {(own * self.sub_centers, self.in_features)} for "
+                f"num_classes={self.num_classes}, sub_centers={self.sub_centers} and "
+                f"in_features={self.in_features}, got {tuple(weight.shape)}."
             )
-        return weight
+        options = self._options
+        bias = self.bias if options.has_bias else None
+        if bias is not None and bias.shape != (own,):
+            raise ValueError(f"bias must have shape ({own},), got {tuple(bias.shape)}.")
+        shift = self.margin_bias if isinstance(options.margin, SphereFace2) else None
+        return Learnt(
+            self._whole(weight),
+            None if bias is None else self._whole(bias),
+            self._learnt_scale(self.scale_logit) if options.learn_scale else None,
+            None if shift is None else self._whole(shift),
+        )
+
+    def _learnt_scale(self, logit: Tensor | None) -> Tensor | None:
+        # Unbounded, it would grow for ever once rows are right, and fall to 0 while they are wrong.
+        if logit is None:
+            return None
+        logit = self._whole(logit).to(torch.promote_types(logit.dtype, torch.float32))
+        return LEARNT_SCALES[0] + (LEARNT_SCALES[1] - LEARNT_SCALES[0]) * logit.sigmoid()
 
     def _see(self) -> Seen:
         if self._is_unsettled:
-            self._materialize()
-            self._check_class_weight_is_known()
+            self._check_settled()
         buffers: dict[str, Any] = self._buffers
-        step, margin_state, stamp = buffers["step"], buffers["margin_state"], None
-        counts = self.training and (margin_state is not None or self.margin.needs_step)
+        moving = [buffers["step"], buffers["margin_state"], buffers["rivals_state"]]
+        is_running, stamp = moving[1] is not None or moving[2] is not None, None
+        counts = self.training and (is_running or self.margin.needs_step)
         if counts and _torch.is_exported():
             raise RuntimeError(
                 f"A traced or exported head cannot count the training steps that {self.margin} "
                 "needs. Call head.eval() first, or use torch.compile."
             )
-        sizes, device = self._class_sizes, step.device
-        sizes = {name: values.to(device) for name, values in sizes.items()}
-        is_compiling = torch.compiler.is_compiling()
-        if is_compiling and (counts or margin_state is not None) and not _torch.is_exported():
-            step, *others = state.snapshot(step, margin_state)
-            margin_state = others[0] if others else None
-        elif counts and margin_state is not None and not _torch.is_traced():
-            stamp = state.stamp(step, margin_state)
-        now = State(
-            self.training, step if counts else None, margin_state, buffers["class_weight"], sizes
-        )
+        sizes = {name: values.to(moving[0].device) for name, values in self._class_sizes.items()}
+        if torch.compiler.is_compiling() and (counts or is_running) and not _torch.is_exported():
+            moving = state.snapshot(moving)
+        elif counts and moving[1] is not None and not _torch.is_traced():
+            stamp = state.stamp(moving[0], moving[1])
+        step, margin_state, rivals_state = moving
+        weights, offsets = buffers["class_weight"], buffers["class_offset"]
+        counted = step if counts else None
+        now = State(self.training, counted, margin_state, weights, sizes, offsets, rivals_state)
         seen = Seen(self._options, now, stamp)
         return seen if _torch.is_traced() else state.recall(step, seen, _frozen)
 
@@ -232,10 +298,13 @@ class HeadBase(nn.Module):
         if seen.state.step is None:
             return outcome.value
         margin = seen.options.margin
-        margin_state = self.margin_state if type(margin) is type(self.margin) else None
-        return state.count_in_backward(outcome, margin, self.step, margin_state, seen.stamp)
+        running = (
+            self.margin_state if type(margin) is type(self.margin) else None,
+            self.rivals_state,
+        )
+        return state.count_in_backward(outcome, margin, self.step, *running, seen.stamp)
 
-    # Tensors, however the module was made.
+    # What the tensors start as.
 
     def _count_own_classes(self) -> int:
         return self.num_classes
@@ -243,112 +312,42 @@ class HeadBase(nn.Module):
     def _rng(self, device: torch.device) -> torch.Generator | None:
         return None
 
-    def _own_tensors(self) -> dict[str, Tensor]:
-        tensors = {**self._parameters, **self._buffers}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
-
-    def _copy_of(self, class_weight: Tensor) -> Tensor:
-        check_class_values("class_weight", class_weight, self.num_classes)
-        copy = class_weight.detach().clone()
+    def _copy_of(self, name: str, values: Tensor) -> Tensor:
+        check_class_values(name, values, self.num_classes)
+        copy = values.detach().clone()
         return copy if self.step.is_meta or copy.is_meta else copy.to(self.step.device)
 
-    def _initial_state(self) -> Tensor | None:
+    def _first_running(self, name: str, device: torch.device | None = None) -> Tensor | None:
         with torch.device("cpu"):
-            first = self.margin.initial_state()
+            first = self.margin.initial_state() if name == "margin_state" else None
+            if name == "rivals_state" and isinstance(self.rivals, Curricular):
+                first = torch.zeros(())
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        return None if first is None else first.to(self.step.device, dtype, copy=True)
+        return None if first is None else first.to(device or self.step.device, dtype, copy=True)
 
-    @torch.no_grad()
-    def _fill(self, name: str, tensor: Tensor) -> None:
-        """Give ``tensor`` the value that the head's tensor ``name`` starts with."""
-        if tensor.is_meta:
-            return
+    def _start(self, name: str, tensor: Tensor) -> None:
+        margin: Any = self._options.margin
         if name == "weight":
             tensor.normal_(std=math.sqrt(2 / self.in_features), generator=self._rng(tensor.device))
-        elif name == "step":
+        elif name == "scale_logit":
+            odds = (margin.scale - LEARNT_SCALES[0]) / (LEARNT_SCALES[1] - margin.scale)
+            tensor.fill_(math.log(odds))
+        elif name == "margin_bias":
+            tensor.fill_(margin.first_bias(self.num_classes))
+        elif name in _RUNNING:
+            tensor.copy_(self._first_running(name, tensor.device))  # type: ignore[arg-type]
+        elif name == "_compiled_stats":
+            self._record = (None, _torch.version_of(tensor.fill_(torch.nan)))
+        elif name in _STARTED:
             tensor.zero_()
-        elif name == "margin_state":
-            with torch.device("cpu"):
-                tensor.copy_(self.margin.initial_state())  # type: ignore[arg-type]
-        elif name == "class_weight" and self._given_class_weight is not None:
-            tensor.copy_(self._given_class_weight)
-        else:
-            tensor.fill_(torch.nan)
 
     def _settle_tensors(self) -> None:
-        """Put the margin's sizes beside the buffers, and mark what has no memory yet."""
-        vars(self).setdefault("_given_class_weight", None)
-        vars(self).setdefault("_is_unsettled", False)
-        if self.step.is_meta and self.class_weight is not None and not self.class_weight.is_meta:
-            self._given_class_weight: Tensor | None = self.class_weight
-            self._buffers["class_weight"] = self.class_weight.to("meta")
+        # A new tensor counts its versions afresh.
+        self._record = (self._record[0], _torch.version_of(self._compiled_stats.fill_(torch.nan)))
+        super()._settle_tensors()
         if not self.step.is_meta:
             sizes = self.margin.class_sizes()
             self._class_sizes = {name: size.to(self.step.device) for name, size in sizes.items()}
-        for tensor in self._own_tensors().values():
-            self._is_unsettled: bool = self._is_unsettled or tensor.is_meta
-            placeholders.mark(tensor)
-        state.LIVE_HEADS.add(self)
-
-    def _materialize(self) -> None:
-        """Once the weight is real, give first values to the buffers that nothing has loaded."""
-        if not self._is_unsettled or self.weight.is_meta:
-            return
-        for name, buffer in self._buffers.items():
-            if buffer is not None and buffer.is_meta:
-                real = torch.empty(buffer.shape, dtype=buffer.dtype, device=self.weight.device)
-                self._fill(name, real)
-                self._buffers[name] = real
-        self._settle_tensors()
-        # Class weights that were made on the meta device are known only if something loads them.
-        self._is_unsettled = self.class_weight is not None and self._given_class_weight is None
-
-    def _check_class_weight_is_known(self) -> None:
-        if not self._is_unsettled or self.weight.is_meta or _torch.is_traced():
-            return
-        if self.class_weight is not None and self.class_weight.isnan().any():
-            raise ValueError(
-                "class_weight is uninitialised: it was made on the meta device, and nothing has "
-                "loaded it. Make it with device='cpu', or assign head.class_weight."
-            )
-        self._is_unsettled = False
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HeadBase":
-        before = self._own_tensors()
-        if self.class_weight is not None and not self.class_weight.is_meta:
-            self._given_class_weight = self.class_weight
-        for tensor in before.values():
-            placeholders.unmark(tensor)
-        super()._apply(fn, recurse)
-        is_empty = placeholders.discards_values(fn)
-        for name, tensor in self._own_tensors().items():
-            # `.half()` is meant for the weight: a running mean would stall.
-            if name in self._buffers and tensor.dtype != before[name].dtype and tensor.itemsize < 4:
-                kept = before[name]
-                kept = torch.empty_like(kept, device=tensor.device) if is_empty else kept
-                tensor = self._buffers[name] = kept.to(tensor.device)
-            if is_empty:
-                self._fill(name, tensor)
-        self._compiled_stats = torch.empty_like(self._compiled_stats)
-        self._record = (None, 0) if is_empty else self._record
-        self._settle_tensors()
-        self._materialize()
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self._materialize()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._materialize()
-        missing, buffers = arguments[2], {f"{prefix}{name}" for name in self._buffers}
-        if f"{prefix}weight" in state_dict and buffers.isdisjoint(state_dict):
-            missing[:] = [key for key in missing if key not in buffers]  # As from `nn.Linear`.
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
-        self._settle_tensors()
 
 
 def _frozen(seen: Seen) -> Seen:

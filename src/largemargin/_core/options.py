@@ -7,11 +7,14 @@ from torch import Tensor
 
 from largemargin import _checks
 from largemargin._torch import is_traced
-from largemargin.margins import Margin
+from largemargin.margins import Margin, SphereFace2
 from largemargin.ops.deferred.readers import is_deferred
 from largemargin.ops.gpu import default_budget
 from largemargin.ops.precision import product_dtype
 from largemargin.ops.rivals.contract import BACKENDS, Spec
+from largemargin.rules import InterTopK, QuadraticRule, Rule
+
+LEARNT_SCALES = (1.0, 100.0)
 
 
 class Options(NamedTuple):
@@ -27,6 +30,9 @@ class Options(NamedTuple):
     sparse: bool = False
     backend: str = "auto"
     memory_budget: int | None = None
+    rivals: Rule | None = None
+    has_bias: bool = False
+    learn_scale: bool = False
 
 
 def scale_of(options: Options) -> float | None:
@@ -40,6 +46,7 @@ def checked_options(margin: Margin, num_classes: int, **keywords: Any) -> Option
     given = Options(margin.for_classes(num_classes), num_classes, **keywords)
     _checks.check_reduction(given.reduction)
     _checks.check_choice("backend", given.backend, BACKENDS)
+    _check_combination(given)
     budget = given.memory_budget
     return given._replace(
         sub_centers=_checks.check_integer("sub_centers", given.sub_centers, minimum=1),
@@ -48,6 +55,30 @@ def checked_options(margin: Margin, num_classes: int, **keywords: Any) -> Option
         sample_rate=_checks.check_number("sample_rate", given.sample_rate, 0, 1, above=True),
         memory_budget=None if budget is None else _checks.check_integer("memory_budget", budget, 1),
     )
+
+
+def _check_combination(options: Options) -> None:
+    margin, rule, scale = options.margin, options.rivals, scale_of(options)
+    if rule is not None and not isinstance(rule, (InterTopK, QuadraticRule)):
+        raise TypeError(f"rivals must be a rule such as InterTopK(), or None, got {rule!r}.")
+    if rule is not None and (scale is None or not margin.normalize_weight):
+        raise ValueError(f"rivals must go with a normalised margin such as ArcFace, got {margin}.")
+    if isinstance(rule, InterTopK) and rule.k >= options.num_classes:
+        raise ValueError(f"k must be below num_classes ({options.num_classes}), got {rule.k}.")
+    if options.learn_scale and not (
+        scale is not None and LEARNT_SCALES[0] < scale < LEARNT_SCALES[1]
+    ):
+        raise ValueError(
+            f"learn_scale must start from a scale within {LEARNT_SCALES}, got {margin}."
+        )
+    clashes = {"bias": options.has_bias, "learn_scale": options.learn_scale}
+    if isinstance(margin, SphereFace2):
+        clashes.update(rivals=rule is not None, label_smoothing=bool(options.label_smoothing))
+    if rule is not None or isinstance(margin, SphereFace2):
+        other = "SphereFace2" if isinstance(margin, SphereFace2) else "a rule on the rivals"
+        for name, is_set in clashes.items():
+            if is_set:
+                raise ValueError(f"{name} must be left off with {other}.")
 
 
 def class_sizes(options: Options) -> dict[str, Tensor]:
@@ -68,6 +99,7 @@ def spec_for(options: Options, features: Tensor, weight: Tensor) -> Spec:
         options.label_smoothing > 0,
         product_dtype(features, weight),
         options.memory_budget or default_budget(weight),
-        torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad),
+        torch.is_grad_enabled()
+        and (features.requires_grad or weight.requires_grad or options.learn_scale),
         not is_traced() and is_deferred(weight),
     )

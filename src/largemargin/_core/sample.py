@@ -18,7 +18,7 @@ def sample_size(num_classes: int, num_labels: int, rate: float) -> int:
 
 def sample_problem(problem: Problem, spec: Spec, rate: float, sparse: bool) -> Problem:
     """Return the same problem on a sample of its classes. Ignored labels become -1."""
-    features, weight, labels, class_weight = problem
+    weight, labels = problem.weight, problem.labels
     num_classes = weight.shape[0] // spec.sub_centers
     size = sample_size(num_classes, labels.numel(), rate)
 
@@ -43,12 +43,11 @@ def sample_problem(problem: Problem, spec: Spec, rate: float, sparse: bool) -> P
         sample = F.embedding(rows, weight, sparse=True)
     else:
         sample = take_rows(weight, rows) if spec.defer else weight.index_select(0, rows)
-    return Problem(
-        features,
-        sample,
-        drawn["places"],
-        None if class_weight is None else class_weight[drawn["classes"]],
+    class_weight, offsets = (
+        None if values is None else values.index_select(0, drawn["classes"])
+        for values in (problem.class_weight, problem.offsets)
     )
+    return Problem(problem.features, sample, drawn["places"], class_weight, offsets, problem.terms)
 
 
 def sample_classes(labels: Tensor, num_classes: int, size: int) -> Tensor:

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from largemargin import _torch
-from largemargin._core.tail import Outcome, advance
+from largemargin._core.rows import advance
+from largemargin._core.tail import Outcome
 from largemargin.margins import Margin
 
 _Seen = TypeVar("_Seen")
@@ -64,6 +65,7 @@ class _Pass:
         self.ledger, self.step, self.task = ledger, step, _torch.backward_pass()
         self.counts = False
         self.updates: list[_Update] = []
+        self.drifts: list[tuple[Tensor, Tensor]] = []  # A running mean, and `Setup.drift`.
         self.recalled: _Entry | None = None
 
     def __call__(self) -> None:
@@ -81,6 +83,8 @@ class _Pass:
                 if margin is not None:
                     next_state = advance(margin, buffer.data, feature_norm, weights)
                 buffer.data.copy_(next_state)
+        for mean, (towards, share) in reversed(self.drifts):
+            mean.data.lerp_(towards, share)
         self.ledger.passes += 1
 
 
@@ -109,13 +113,20 @@ def recall(step: Tensor, now: _Seen, freeze: Callable[[_Seen], _Seen]) -> _Seen:
     return now
 
 
-def snapshot(step: Tensor, margin_state: Tensor | None) -> list[Tensor]:
-    """`recall` for a compiled graph: copies of the buffers, which later writes do not reach."""
-    return _snapshot_op([step] if margin_state is None else [step, margin_state])
+def snapshot(buffers: list[Tensor | None]) -> list[Tensor | None]:
+    """`recall` for a compiled graph: copies of the buffers, step first, that no write reaches."""
+    places = [place for place, buffer in enumerate(buffers) if buffer is not None]
+    copies = _snapshot_op([buffers[place] for place in places])
+    return [copies[places.index(at)] if at in places else None for at in range(len(buffers))]
 
 
 def count_in_backward(
-    outcome: Outcome, margin: Margin, step: Tensor, margin_state: Tensor | None, seen: object
+    outcome: Outcome,
+    margin: Margin,
+    step: Tensor,
+    margin_state: Tensor | None,
+    rivals_state: Tensor | None,
+    seen: object,
 ) -> Tensor:
     """Return the outcome's value. Each backward pass through it counts as a step."""
     value, record, next_state = outcome.value, outcome.record, outcome.next_margin_state
@@ -125,11 +136,13 @@ def count_in_backward(
     if margin_state is not None and record is not None and next_state is not None:
         batch = record.feature_norm, record.weights
         update = _Update(margin, margin_state, *batch, seen, outcome.next_step, next_state)
+    drift = [] if rivals_state is None or outcome.drift is None else [rivals_state, outcome.drift]
     if torch.compiler.is_compiling():
         more = () if update is None else (margin_state, next_state, *update[2:4])
-        return _CountInBackward.apply(value, step, *(x for x in more if x is not None))
+        tensors = (x for x in (step, *drift, *more) if x is not None)
+        return _CountInBackward.apply(value, len(drift), *tensors)
     # A view would lose its hook if the caller then changed it in place.
-    _torch.base_of(value).register_hook(lambda _: _note(step, update))
+    _torch.base_of(value).register_hook(lambda _: _note(step, update, drift))
     return value
 
 
@@ -151,11 +164,13 @@ def _join_pass(step: Tensor) -> _Pass:
     return current
 
 
-def _note(step: Tensor, update: _Update | None) -> None:
+def _note(step: Tensor, update: _Update | None, drift: list[Tensor]) -> None:
     current = _join_pass(step)
     current.counts = True
     if update is not None:
         current.updates.append(update)
+    if drift:
+        current.drifts.append((drift[0], drift[1]))
 
 
 def _first_run(calls: deque[_Entry]) -> _Entry | None:
@@ -193,14 +208,15 @@ def _snapshot_op(buffers: list[Tensor]) -> list[Tensor]:
 
 
 @torch.library.custom_op("largemargin::count_in_backward", mutates_args=(), tags=_TAGS)
-def _count_op(grad: Tensor, tensors: list[Tensor]) -> Tensor:
-    step, update = tensors[0], None
-    if len(tensors) > 1:
-        # The graph may reuse their memory before backward ends.
-        next_state, feature_norm, *weights = (tensor.clone() for tensor in tensors[2:])
-        margin, counted = _margin_of(tensors[1]), weights[0] if weights else None
-        update = _Update(margin, tensors[1], feature_norm, counted, None, None, next_state)
-    _note(step, update)
+def _count_op(grad: Tensor, step: Tensor, drift: list[Tensor], others: list[Tensor]) -> Tensor:
+    # Each list is a buffer, then values whose memory the graph may reuse before backward ends.
+    drift, others = ([*part[:1], *(x.clone() for x in part[1:])] for part in (drift, others))
+    update = None
+    if others:
+        buffer, next_state, feature_norm, *weights = others
+        margin, counted = _margin_of(buffer), weights[0] if weights else None
+        update = _Update(margin, buffer, feature_norm, counted, None, None, next_state)
+    _note(step, update, drift)
     return grad.clone()
 
 
@@ -214,16 +230,18 @@ def _margin_of(margin_state: Tensor) -> Any:
 
 
 _snapshot_op.register_fake(lambda buffers: [torch.empty_like(buffer) for buffer in buffers])
-_count_op.register_fake(lambda grad, tensors: torch.empty_like(grad))
+_count_op.register_fake(lambda grad, *_: torch.empty_like(grad))
 
 
 class _CountInBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, output: Tensor, of_drift: int, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
+        ctx.of_drift = of_drift
         return output.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = list(ctx.saved_tensors)
-        return _count_op(grad, tensors), *(None,) * len(tensors)
+        step, *rest = ctx.saved_tensors
+        grad = _count_op(grad, step, rest[: ctx.of_drift], rest[ctx.of_drift :])
+        return grad, *(None,) * (2 + len(rest))

@@ -9,41 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from largemargin._core.batch import read_labels
-from largemargin._core.options import Options, scale_of
-from largemargin.margins import Margin, Target
+from largemargin._core.options import Options
+from largemargin._core.rows import Rows, State, Truth
+from largemargin.margins import Margin, SphereFace2, Target
 from largemargin.ops.rivals.contract import Scores
-from largemargin.ops.rivals.geometry import plain_logit
+from largemargin.rules import InterTopK
 from largemargin.stats import Record
-
-
-class Truth(NamedTuple):
-    """What the scores are held against."""
-
-    labels: Tensor  # (B,), or (2, B) when mixed.
-    share: Tensor | None  # (B,): the second label's share, when mixed.
-    all_count: bool  # Whether the labels are known to be classes, none of them ignored.
-    num_scored: int  # Fewer than the head's classes when they are sampled.
-    scored_weight: Tensor | None  # The sum of those classes' weights, for smoothing.
-
-
-class State(NamedTuple):
-    """The head's mode and its small tensors."""
-
-    training: bool
-    step: Tensor | None  # Finished steps, if they are being counted.
-    margin_state: Tensor | None
-    class_weight: Tensor | None
-    class_sizes: dict[str, Tensor]
-
-    def frozen(self) -> "State":
-        """Return a copy that the end of a backward pass does not reach."""
-        if self.step is None and self.margin_state is None:
-            return self
-        return self._replace(
-            step=None if self.step is None else self.step.clone(),
-            margin_state=None if self.margin_state is None else self.margin_state.clone(),
-        )
 
 
 class Outcome(NamedTuple):
@@ -51,99 +22,117 @@ class Outcome(NamedTuple):
     record: Record | None  # What `head.stats` needs; None in eval mode.
     next_step: Tensor | None
     next_margin_state: Tensor | None
-    logit: Tensor | None = None  # The labels' logits with the margin, where they count.
+    # For `logits`: the labels', with the margin where they count, and the nearest rivals' rise.
+    logit: Tensor | None = None
+    rise: Tensor | None = None
+    drift: Tensor | None = None  # `Setup`'s, passed along.
 
 
 def tail(
-    scores: Scores, truth: Truth, state: State, options: Options, wants_logit: bool = False
+    scores: Scores,
+    by_row: dict[str, Tensor],
+    truth: Truth,
+    state: State,
+    options: Options,
+    wants_logit: bool = False,
 ) -> Outcome:
     """Return the outcome of a batch. ``state`` must be frozen; it is not changed."""
-    margin, labels, counted = options.margin, truth.labels, None
-    if not truth.all_count:
-        counted, labels = read_labels(labels, options.num_classes, options.ignore_index)
-    plain = plain_logit(scores, scale_of(options), margin.normalize_weight)
-    feature_norm, shares, weights = scores.feature_norm, None, counted
-    if truth.share is not None:
-        feature_norm, shares = (
-            feature_norm.expand_as(plain),
-            torch.stack([1 - truth.share, truth.share]),
-        )
-        weights = shares.detach() if counted is None else shares.detach() * counted
-
-    def rivals_above(logit: Tensor) -> Tensor:
-        # The peak first: what all logits share cancels before anything is rounded.
-        above = (scores.peak - logit) + scores.log_total
-        if shares is None:
-            return above
-        # The op left out both labels, but each is an ordinary rival of the other.
+    margin, offset = options.margin, by_row.get("offset")
+    rows = Rows(scores, scores.sin, truth, by_row, state, options)
+    plain = rows.plain if offset is None else rows.plain + offset
+    # Where one score serves both labels of a mix, it left out both; but each is the other's rival.
+    is_rival = None
+    if rows.shares is not None and scores.peak.ndim == 1:
         is_rival = truth.labels[0] != truth.labels[1]
-        is_rival = is_rival if counted is None else is_rival & counted.flip(0)
+        is_rival = is_rival if rows.counted is None else is_rival & rows.counted.flip(0)
+
+    def rivals_above(logit: Tensor, log_total: Tensor) -> Tensor:
+        # The peak first: what all logits share cancels before anything is rounded.
+        above = (scores.peak - logit) + log_total
+        if is_rival is None:
+            return above
         return torch.where(is_rival, above.logaddexp(plain.flip(0) - logit), above)
 
-    def look_up(name: str) -> "Tensor | float":  # Quoted, for torch 2.9's compiler.
-        if name in state.class_sizes:
-            return state.class_sizes[name][labels].to(plain.dtype)
-        return getattr(margin, name)
-
-    log_odds, margin_state, warmup = None, state.margin_state, None
+    log_odds = lead = None
     if state.training:
-        log_odds = rivals_above(plain).detach().neg()
-        if margin_state is not None:
-            margin_state = advance(margin, margin_state, feature_norm.detach(), weights)
-        if margin.warmup_steps and state.step is not None:
-            warmup = (state.step.to(plain.dtype) / margin.warmup_steps).clamp_max(1)
-    target = Target(
-        cos=scores.cos,
-        sin=scores.sin,
-        feature_norm=feature_norm,
-        weight_norm=scores.weight_norm,
-        plain=plain,
-        log_odds=log_odds,
-        num_classes=truth.num_scored,
-        step=state.step,
-        state=margin_state,
-        training=state.training,
-        look_up=look_up,
-        warmup=warmup,
-    )
-    logit, strength = _label_logit(margin, target, scale_of(options), warmup)
+        # A prediction has the bias, and no offset that is for the loss only.
+        own, best = (plain if options.has_bias else rows.plain).detach(), scores.best
+        lead = own - (
+            best if is_rival is None else torch.where(is_rival, best.maximum(own.flip(0)), best)
+        )
+        is_binary = isinstance(margin, SphereFace2)
+        log_odds = lead if is_binary else rivals_above(plain, scores.log_total).detach().neg()
+    target = rows.target(log_odds)
+    logit, strength = _label_logit(margin, target, rows.scale, rows.warmup)
+    logit, rise = logit if offset is None else logit + offset, None
+    if isinstance(options.rivals, InterTopK):
+        scores, rise = _raise_nearest(scores, by_row, rows, options.rivals, strength)
 
     # Past 40, softplus is the identity even in float64.
-    losses = surprise = F.softplus(rivals_above(logit), threshold=40)
-    if options.label_smoothing:
-        losses = losses * (1 - options.label_smoothing)
+    if isinstance(margin, SphereFace2):
+        logit = logit + by_row["margin_bias"]
+        surprise = scores.log_total.exp().lerp(F.softplus(-logit, threshold=40), margin.balance)
+    else:
+        surprise = F.softplus(rivals_above(logit, scores.log_total), threshold=40)
+    smoothing = _smoothing(by_row, options)
+    losses = surprise if smoothing is None else surprise * (1 - smoothing)
     if (penalty := margin.penalty(target)) is not None:
         losses = losses + penalty
-    own_weight = None if state.class_weight is None else state.class_weight[labels].to(plain.dtype)
-    if own_weight is not None:
+    own_weight = None
+    if state.class_weight is not None:
+        own_weight = state.class_weight[rows.labels].to(plain.dtype)
         losses = losses * own_weight
-    if options.label_smoothing:
+    if smoothing is not None:
         all_classes = _surprise_of_all(scores, truth, surprise, logit, plain, own_weight)
-        losses = losses.add(all_classes, alpha=options.label_smoothing / truth.num_scored)
+        losses = losses + all_classes * (smoothing / truth.num_scored)
+    if "sample_weight" in by_row:
+        losses = losses * by_row["sample_weight"]
 
     record = None
-    if log_odds is not None:
+    if log_odds is not None and lead is not None:
         constant = strength.detach() if isinstance(strength, Tensor) else strength
-        record = Record(weights, constant, log_odds, scores.cos.detach(), feature_norm.detach())
+        cos, norm = scores.cos.detach(), rows.feature_norm.detach()
+        record = Record(rows.weights, constant, log_odds, cos, norm, lead)
+    if wants_logit and rows.counted is not None:
+        logit = torch.where(rows.counted, logit, plain)
+    # As in `cross_entropy`, the mean for probabilities is over the rows, whatever their weights.
+    divisors = None if truth.is_soft else own_weight
     return Outcome(
-        _reduce(losses, counted, own_weight, shares, options.reduction),
+        _reduce(losses, rows.counted, divisors, rows.shares, options.reduction),
         record,
-        None if state.step is None or margin_state is None else state.step + 1,
-        margin_state,
-        (logit if counted is None else torch.where(counted, logit, plain)) if wants_logit else None,
+        None if state.step is None or rows.margin_state is None else state.step + 1,
+        rows.margin_state,
+        logit if wants_logit else None,
+        rise if wants_logit else None,
     )
 
 
-def advance(margin: Margin, state: Tensor, feature_norm: Tensor, weights: Tensor | None) -> Tensor:
-    """Return the margin's statistics after a batch, given `Record`'s fields of the same names."""
-    counted = torch.ones_like(feature_norm, dtype=torch.bool) if weights is None else weights > 0
-    if feature_norm.ndim == 2:  # Mixed rows have two labels, but their feature counts once.
-        feature_norm, counted = feature_norm[0], counted.any(0)
-    return margin.next_state(state, torch.where(counted, feature_norm, 0), counted).to(state.dtype)
+def _smoothing(by_row: dict[str, Tensor], options: Options) -> Tensor | float | None:
+    own = None if isinstance(options.margin, SphereFace2) else by_row.get("smoothing")
+    if own is None:
+        return options.label_smoothing or None
+    return own + (1 - own) * options.label_smoothing
+
+
+def _raise_nearest(
+    scores: Scores, by_row: dict[str, Tensor], rows: Rows, rule: InterTopK, strength: Tensor | float
+) -> tuple[Scores, Tensor]:
+    """Return the scores as they are once the nearest rivals' logits have risen, and that rise."""
+    cos, scale = by_row["nearest_cos"], rows.scale
+    assert scale is not None
+    m = rows.look_up("m") if hasattr(rows.margin, "m") else None
+    rise = rule.rise(cos, by_row["nearest_sin"], m, strength) * scale
+    log_share = (cos * scale + by_row["nearest_offset"] - scores.peak) - scores.log_total
+    log_share = log_share.masked_fill(cos.detach() < -1.5, -torch.inf)  # There was no such rival.
+    highest = (log_share + rise).detach().amax(0).relu()
+    gained = ((log_share + rise) - highest).exp() - (log_share - highest).exp()
+    log_total = scores.log_total + highest + (gained.sum(0) + (-highest).exp()).log()
+    spread = scores.spread + (rise * by_row["nearest_weight"]).sum(0)
+    return scores._replace(log_total=log_total, spread=spread), rise
 
 
 def _label_logit(
-    margin: Margin, target: Target, scale: float | None, warmup: Tensor | None
+    margin: Margin, target: Target, scale: Tensor | float | None, warmup: Tensor | None
 ) -> tuple[Tensor, Tensor | float]:
     """Return the labels' logits, and the margin's strength in them."""
     plain = logit = target.plain

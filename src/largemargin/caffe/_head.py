@@ -7,7 +7,7 @@ from torch import nn
 from largemargin import MarginHead, SphereFace
 from largemargin.caffe._layers.norms import Normalize
 from largemargin.caffe._layers.pointwise import ChannelScale, Power, Scale
-from largemargin.caffe._layers.products import AddToLabel, SoftmaxHead, UnitRows
+from largemargin.caffe._layers.products import AddToLabel, UnitRows, softmax_head
 from largemargin.caffe._layers.site import product
 from largemargin.caffe._net import Node
 
@@ -22,7 +22,7 @@ def split_head(
     """
     classifies = class_axis == len(logits.shape) - 1 and logits.shape[-1] != 1
     if type(logits.module) is nn.Linear and classifies:
-        return SoftmaxHead(logits.module, ignore_label), logits.inputs[0]
+        return softmax_head(logits.module, ignore_label), logits.inputs[0]
 
     scales, node = [], logits
     while _scales_whole_rows(node):

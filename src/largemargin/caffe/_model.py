@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from largemargin.caffe._build import Assembly, Weights, assemble
 from largemargin.caffe._files import naming_layer
 from largemargin.caffe._layers.norms import BatchNorm
-from largemargin.caffe._layers.products import AddToLabel, SoftmaxHead
+from largemargin.caffe._layers.products import AddToLabel, softmax_head
 from largemargin.caffe._net import Net
 from largemargin.caffe._plan import Plan
 from largemargin.caffe._protobuf import Message
@@ -66,7 +66,7 @@ def classifier(net: Message, phase: str, weights: Weights, shape: tuple[int, ...
         # The backbone ends in the logits, as after global pooling, so the head passes them on.
         identity = nn.Linear(classes, classes, bias=False).requires_grad_(False)
         identity.weight.copy_(torch.eye(classes))
-        built.head = SoftmaxHead(identity, built.loss_settings.ignore_label)
+        built.head = softmax_head(identity, built.loss_settings.ignore_label)
     return assembly
 
 

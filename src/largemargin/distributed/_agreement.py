@@ -17,7 +17,7 @@ class Call(NamedTuple):
     """One rank's call, as integers."""
 
     rows: int = 0
-    mixed: int = 0
+    by_row: int = 0  # A bit for each tensor that its rows may carry.
     features_need_grad: int = 0
     seed: int = 0
     # The rest must be the same on all ranks.
@@ -26,6 +26,7 @@ class Call(NamedTuple):
     in_features: int = 0
     bytes_per_feature: int = 0
     training: int = 0
+    is_soft: int = 0
     grad_enabled: int = 0
     weight_needs_grad: int = 0
 

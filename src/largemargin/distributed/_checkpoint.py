@@ -129,13 +129,15 @@ class _Layout:
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         # Under `fully_shard` a plain head's weight is a DTensor, which PyTorch saves by itself.
         self.heads = {
-            self.names[head.weight]: head
+            self.names[parameter]: head
             for head in model.modules()
-            if isinstance(head, HeadBase) and type(head.weight) is nn.Parameter
+            if isinstance(head, HeadBase)
+            for parameter in (head.weight, head.bias)
+            if type(parameter) is nn.Parameter
         }
 
     def model_entries(self) -> _storage.Entries:
-        state = self.state | {name: head.weight for name, head in self.heads.items()}
+        state = self.state | {name: self.model.get_parameter(name) for name in self.heads}
         for name, value in state.items():
             if not isinstance(value, Tensor):
                 raise TypeError(f"The model's {name} must be a tensor, got {type(value).__name__}.")
@@ -157,7 +159,7 @@ class _Layout:
         if head is None or value.ndim == 0:
             return value
         sharded = isinstance(head, ShardedMarginHead)
-        if len(value) != len(head.weight) or value.is_sparse:
+        if len(value) != len(self.model.get_parameter(name)) or value.is_sparse:
             if sharded or value.is_sparse:
                 raise ValueError(
                     f"The optimiser's state for {name} must be dense, with a row for each of the "
@@ -165,12 +167,18 @@ class _Layout:
                 )
             return value
         first = head.classes.start if isinstance(head, ShardedMarginHead) else 0
-        return Rows(value, first * head.sub_centers, head.num_classes * head.sub_centers)
+        return Rows(
+            value, first * self.rows_a_class(name), head.num_classes * self.rows_a_class(name)
+        )
+
+    def rows_a_class(self, name: str) -> int:
+        head = self.heads[name]
+        return head.sub_centers if self.model.get_parameter(name) is head.weight else 1
 
     def room_for(self, name: str, parameter: Tensor, saved: dcp.TensorStorageMetadata) -> Tensor:
         """Return an empty tensor for this rank's part of an optimiser's saved state."""
         head, shape, dtype = self.heads.get(name), tuple(saved.size), saved.properties.dtype
-        if head is not None and shape[:1] == (head.num_classes * head.sub_centers,):
+        if head is not None and shape[:1] == (head.num_classes * self.rows_a_class(name),):
             shape = (len(parameter), *shape[1:])
         if shape and shape == parameter.shape:
             return torch.empty_like(parameter, dtype=dtype)
@@ -226,7 +234,7 @@ def _check_files(folder: Path, metadata: dcp.Metadata, layout: _Layout) -> None:
     message = (
         f"{folder} is incomplete: {', '.join(sorted(set(lost.values())))} is missing or short."
     )
-    for name, head in layout.heads.items():
+    for name in layout.heads:
         starts = {index.offset for index in lost if index.fqn == f"model.{name}"}
         saved: Any = metadata.state_dict_metadata.get(f"model.{name}")
         spans: list[list[int]] = []
@@ -235,7 +243,7 @@ def _check_files(folder: Path, metadata: dcp.Metadata, layout: _Layout) -> None:
                 first, stop = piece.offsets[0], piece.offsets[0] + piece.sizes[0]
                 spans.append([spans.pop()[0] if spans and spans[-1][1] == first else first, stop])
         if spans:
-            count = head.sub_centers
+            count = layout.rows_a_class(name)
             listed = ", ".join(
                 f"{first // count} to {(stop - 1) // count}" for first, stop in spans
             )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from largemargin._core.batch import Batch
+from largemargin._core.batch import NEUTRAL, Batch
 from largemargin._torch import sparse_parts
 from largemargin.distributed._agreement import Call
 from largemargin.distributed._ranks import Ranks, pack, unpack
@@ -16,23 +16,34 @@ def gather_batch(
     batch: Batch, weight: Tensor, ranks: Ranks, calls: list[Call], feature_grad_factor: int
 ) -> tuple[Batch, Tensor]:
     """Return all ranks' rows, and the weight to score them with. One collective each way."""
-    features, labels, share = batch
-    mixed = any(call.mixed for call in calls)
-    if share is None:
-        # Where only some ranks mix, the others' rows mix with nothing.
-        share = features.new_zeros(len(features))
-        labels = labels.expand(2 if mixed else 1, -1)
-    tables = [features.detach(), labels.T, share.detach().unsqueeze(1)]
+    features, labels = batch.features, torch.atleast_2d(batch.labels)
+    # What only some ranks' rows carry, the others' carry with no effect.
+    names = [name for bit, name in enumerate(NEUTRAL) if any(c.by_row >> bit & 1 for c in calls)]
+    columns = [
+        batch.by_row.get(name, features.new_full(features.shape[:1], NEUTRAL[name]))
+        for name in names
+    ]
+    labels = labels.expand(2 if "share" in names else 1, -1)
+    tables = [torch.column_stack([features, *columns]).detach(), labels.T]
     counts = [call.rows for call in calls]
-    all_features, all_labels, all_shares = unpack(ranks.gather(pack(tables), counts), tables)
+    numbers, all_labels = unpack(ranks.gather(pack(tables), counts), tables)
+    all_features, by_row = numbers.split([features.shape[1], len(names)], 1)
     if any(call.features_need_grad for call in calls) and not features.requires_grad:
         features = features.detach().requires_grad_()  # Every rank must take part in backward.
     all_features, weight = _ReturnGradients.apply(
-        features, weight, [all_features], ranks, counts, feature_grad_factor
+        features, weight, [all_features.contiguous()], ranks, counts, feature_grad_factor
     )
-    if mixed:
-        return Batch(all_features, all_labels.T.contiguous(), all_shares.squeeze(1)), weight
-    return Batch(all_features, all_labels.squeeze(1), None), weight
+    return Batch(
+        all_features,
+        all_labels.T.contiguous() if "share" in names else all_labels.squeeze(1),
+        dict(zip(names, by_row.unbind(1), strict=True)),
+        batch.is_soft,
+    ), weight
+
+
+def bits_of(batch: Batch) -> int:
+    """`Call.by_row`."""
+    return sum(1 << bit for bit, name in enumerate(NEUTRAL) if name in batch.by_row)
 
 
 class _ReturnGradients(torch.autograd.Function):

@@ -24,8 +24,9 @@ def register(head: nn.Module, ranks: Ranks) -> None:
 
 
 def ranks_of(parameter: Tensor) -> Ranks | None:
-    """Return the ranks that share out ``parameter``, if it is a sharded head's weight."""
-    return next((ranks for head, ranks in _HEADS.items() if head.weight is parameter), None)
+    """Return the ranks that share out ``parameter``, if it is a sharded head's weight or bias."""
+    owners = (head for head in _HEADS if parameter is head.weight or parameter is head.bias)
+    return next((_HEADS[head] for head in owners), None)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from largemargin.margins._adaptive import AdaFace, MagFace
 from largemargin.margins._additive import ArcFace, CombinedMargin, CosFace, NormFace
 from largemargin.margins._base import Margin
+from largemargin.margins._binary import SphereFace2
 from largemargin.margins._elastic import ElasticFace
 from largemargin.margins._multiplicative import LSoftmax, SphereFace
 from largemargin.margins._target import Target
@@ -18,5 +19,6 @@ __all__ = [
     "Margin",
     "NormFace",
     "SphereFace",
+    "SphereFace2",
     "Target",
 ]

@@ -126,6 +126,8 @@ def add_angle(target: Target, m: Tensor | float, easy_margin: bool = False) -> T
     else:
         cos_m, sin_m = math.cos(m), math.sin(m)  # type: ignore[assignment]
         turned = (cos * cos_m).sub(target.sin, alpha=sin_m)  # type: ignore[arg-type]
+    if target.is_threshold:
+        return turned
     if easy_margin:
         return torch.where(cos > 0, turned, cos)
     before_the_turn = cos > -cos_m

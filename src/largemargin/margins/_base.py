@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor
 
-from largemargin._checks import check_integer, check_number, check_numbers
+from largemargin._checks import check_choice, check_integer, check_number, check_numbers
 from largemargin.annealing import InverseDecay, SelfPaced
 from largemargin.margins._target import Target
 
@@ -35,7 +35,11 @@ class Margin(ABC):
     or a warm-up. A number as ``scale`` gives the paper's formula and sizes exactly.
 
     Args:
-        warmup_steps: Grow the margin linearly from nothing over this many training steps.
+        warmup_steps: Grow the margin from nothing over this many training steps.
+        warmup_delay: The training steps before it starts to grow.
+        warmup_shape: ``"linear"``, or ``"exp"`` for ``1 - 0.001^u`` at a share ``u`` of the way,
+            which rises fastest at first.
+        warmup_start: The share of the margin to start from, in place of nothing.
         detach_margin: Leave the margin out of the gradient: the label's logit has the margined
             value and the plain logit's derivative.
         anneal: Lambda, the weight of the plain logit in the label's: `SelfPaced`, `InverseDecay`
@@ -55,6 +59,9 @@ class Margin(ABC):
     normalize_weight: ClassVar[bool] = True
     is_random: ClassVar[bool] = False
     warmup_steps: int = field(default=0, kw_only=True)
+    warmup_delay: int = field(default=0, kw_only=True)
+    warmup_shape: str = field(default="linear", kw_only=True)
+    warmup_start: float = field(default=0.0, kw_only=True)
     detach_margin: bool = field(default=False, kw_only=True)
     anneal: float | InverseDecay | SelfPaced | None = field(default=None, kw_only=True)
 
@@ -76,12 +83,15 @@ class Margin(ABC):
 
     def __post_init__(self) -> None:
         self.class_sizes()
-        self.settle("warmup_steps", check_integer("warmup_steps", self.warmup_steps, minimum=0))
+        for name in ("warmup_steps", "warmup_delay"):
+            self.settle(name, check_integer(name, getattr(self, name), minimum=0))
+        check_choice("warmup_shape", self.warmup_shape, ("linear", "exp"))
+        self.settle("warmup_start", check_number("warmup_start", self.warmup_start, 0, 1))
         if self.scale != "auto" and any(setting.name == "scale" for setting in fields(self)):
             hint = ' Or leave it at "auto".'
             self.settle("scale", check_number("scale", self.scale, above=True, hint=hint))
         if self.anneal is None:
-            is_paced = self.scale == "auto" and not self.warmup_steps
+            is_paced = self.scale == "auto" and not self.has_warm_up
             self.settle("anneal", _AUTO_ANNEAL if is_paced else 0.0)
         elif not isinstance(self.anneal, (InverseDecay, SelfPaced)):
             hint = " It is a constant lambda, or else an InverseDecay or a SelfPaced."
@@ -138,9 +148,14 @@ class Margin(ABC):
         return False
 
     @property
+    def has_warm_up(self) -> bool:
+        """Whether the margin's size depends on the step."""
+        return self.warmup_steps > 0 or self.warmup_delay > 0
+
+    @property
     def needs_step(self) -> bool:
         """Whether the margin follows a schedule, so that the head must count steps for it."""
-        return self.warmup_steps > 0 or isinstance(self.anneal, InverseDecay)
+        return self.has_warm_up or isinstance(self.anneal, InverseDecay)
 
     def class_sizes(self) -> dict[str, Tensor]:
         """Return the settings that have a value for each class, which `Target.size` looks up."""
@@ -201,12 +216,12 @@ class Margin(ABC):
         return hash(self._key())
 
     def __repr__(self) -> str:
-        unsaid = {setting.name for setting in fields(self) if setting.kw_only}
+        unsaid = {field.name: field.default or 0 for field in fields(self) if field.kw_only}
         shown = (
             f"{name}=<{value.numel()} classes>"
             if isinstance(value, Tensor)
             else f"{name}={value!r}"
             for name, value in self._settings()
-            if isinstance(value, Tensor) or value or name not in unsaid
+            if isinstance(value, Tensor) or name not in unsaid or value != unsaid[name]
         )
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -53,7 +53,7 @@ class ElasticFace(Margin):
     def apply(self, target: Target) -> Tensor:
         """Return ``cos(theta + m)`` or ``cos(theta) - m``, with a fresh ``m`` for each row."""
         m = target.size("m")
-        if target.training and self.std:
+        if target.training and self.std and not target.is_threshold:
             noise = torch.randn_like(target.cos)
             if self.plus:
                 noise = noise.scatter(-1, target.cos.argsort(), noise.sort(descending=True).values)

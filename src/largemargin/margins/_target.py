@@ -22,6 +22,8 @@ class Target:
         step: Finished training steps. None in eval mode, and unless `Margin.needs_step`.
         state: The margin's running statistics, or None. See `Margin.initial_state`.
         training: Whether the head is in training mode.
+        is_threshold: Whether the result is wanted as a rule's threshold for hard rivals. A margin
+            then gives its bare formula, with no fallback and no random draw.
         is_warmed_up: Whether the margin has called `size` or `warm_up`. If it never does, the
             head fades it in as a whole.
     """
@@ -39,6 +41,7 @@ class Target:
         step: Tensor | None,
         state: Tensor | None,
         training: bool,
+        is_threshold: bool,
         look_up: Callable[[str], Tensor | float],
         warmup: Tensor | None,
     ) -> None:
@@ -51,6 +54,7 @@ class Target:
         self.step = step
         self.state = state
         self.training = training
+        self.is_threshold = is_threshold
         self.is_warmed_up = False
         self._sin = sin
         self._look_up = look_up

@@ -199,6 +199,7 @@ class _Loop:
         for result, (loss, *values) in zip(results, average(table, self.job.device), strict=True):
             row = dict(Stats(*values)._asdict(), step=result.step, loss=loss, lr=result.lr)
             del row["lambda_"]  # A mean of lambdas would not match the mean strength.
+            del row["accuracy"]  # Resumed runs append to a file with fixed columns.
             row["lambda"] = 1 / row["margin_strength"] - 1 if row["margin_strength"] else math.inf
             rows.append(row)
         return rows

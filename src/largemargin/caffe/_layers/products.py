@@ -1,7 +1,6 @@
 """The layers that a classifier is made of: inner products, and their margins."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -134,32 +133,9 @@ class AddToLabel(nn.Module):
         return torch.where(own, self.rule.shifted(x, self.batches), x)
 
 
-class SoftmaxHead(MarginHead):
-    """An ``InnerProduct`` under a softmax: a head without a margin, and perhaps with a bias.
-
-    The bias acts as the weight of one more feature that is always 1, so the fused loss applies.
-    """
-
-    def __init__(self, linear: nn.Linear, ignore_index: int) -> None:
-        plain = LSoftmax(1, anneal=0)
-        super().__init__(linear.in_features, linear.out_features, plain, ignore_index=ignore_index)
-        self.weight = linear.weight  # type: ignore[assignment]
-        self.register_parameter("bias", linear.bias)
-
-    def forward(self, features: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
-        if labels is not None:  # Without them, the features pass through logits().
-            features = self._extended(features)
-        return super().forward(features, labels, **options)
-
-    def logits(self, features: Tensor, labels: Tensor | None = None) -> Tensor:
-        return super().logits(self._extended(features), labels)
-
-    def predict(self, features: Tensor, k: int = 1) -> Any:
-        return super().predict(self._extended(features), k)
-
-    def _extended(self, features: Tensor) -> Tensor:
-        return features if self.bias is None else functional.pad(features, (0, 1), value=1.0)
-
-    def _whole_weight(self) -> Tensor:
-        weight, bias = super()._whole_weight(), self.bias
-        return torch.column_stack((weight, bias)) if isinstance(bias, Tensor) else weight
+def softmax_head(linear: nn.Linear, ignore_index: int) -> MarginHead:
+    """An ``InnerProduct`` under a softmax: a head without a margin, on the layer's parameters."""
+    plain = LSoftmax(1, anneal=0)
+    head = MarginHead(linear.in_features, linear.out_features, plain, ignore_index=ignore_index)
+    head.weight, head.bias = linear.weight, linear.bias  # type: ignore[assignment]
+    return head

@@ -1,24 +1,29 @@
-"""The rivals op in PyTorch ops, a cache-sized block of classes at a time. Runs on any device.
+"""The rivals op in PyTorch ops, a block of classes at a time. Runs on any device.
 
-A block's logits are laid out (classes, B), so that a block of the weight and of its gradient is
-used where it lies. Blocks are kept for backward while the budget lasts, and recomputed after.
-If the weight's gradient is deferred, forward also makes the product for the features' gradient,
-so that no block is recomputed twice.
+Blocks are kept for backward while the budget lasts, and recomputed after. If the weight's gradient
+is deferred, forward also makes the product for the features' gradient, so that no block is
+recomputed twice.
 """
 
-import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from largemargin._torch import can_read
-from largemargin.ops.memory import step_buffer
 from largemargin.ops.precision import working_dtype
 from largemargin.ops.products import product
-from largemargin.ops.rivals import factors, geometry
+from largemargin.ops.rivals import bends, factors, geometry
+from largemargin.ops.rivals.blocks import (
+    Block,
+    Blocks,
+    exp_,
+    flush_subnormals_,
+    inverse_norms,
+    keeps_logits,
+    kept_dtype,
+    sum_of_softplus,
+)
 from largemargin.ops.rivals.contract import (
     LOG_TOTAL,
     PEAK,
@@ -28,66 +33,19 @@ from largemargin.ops.rivals.contract import (
     Problem,
     Spec,
     as_table,
-    masked_labels,
     no_rival,
     read_table,
 )
-
-_CPU_BLOCK_LOGITS = 2**20
-_CPU_BLOCK_WEIGHTS = 2**21  # Rows are read more than once, and should stay in the cache.
-_CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
-_OTHER_BLOCK_ROWS = 2**15
-_BLOCKS_IN_FLIGHT = 4
-_FEW_VALUES = 2**12  # Too few for their underflows to cost as much as one more op.
-_LOG2_E = math.log2(math.e)
-_TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float64)}
-
-
-def block_classes(features: Tensor, spec: Spec) -> int:
-    """How many classes to score at a time."""
-    batch = max(features.shape[0], 1)
-    rows = min(_CPU_BLOCK_LOGITS // batch, _CPU_BLOCK_WEIGHTS // features.shape[1])
-    rows = max(rows // _CPU_FEWEST_ROWS, 1) * _CPU_FEWEST_ROWS
-    rows = rows if features.is_cpu else _OTHER_BLOCK_ROWS
-    affordable = spec.working_budget // (_BLOCKS_IN_FLIGHT * batch * features.itemsize)
-    return max(min(rows, affordable) // spec.sub_centers, 1)
-
-
-def block_dtype(work: torch.dtype, spec: Spec) -> torch.dtype:
-    """The products' dtype. float16 is widened: its logits overflow and its probabilities vanish."""
-    return spec.dtype if spec.dtype == torch.bfloat16 else work
-
-
-def inverse_norms(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return geometry.weight_divisor(vector_norm(weight.to(dtype), dim=1, keepdim=True)).reciprocal_()
-
-
-def exp_(values: Tensor) -> Tensor:
-    """Exponentiate in place. On a CPU, what would be subnormal, below 1e-38, may become 0.
-
-    A CPU takes thirty times as long over an underflow, and confident models make little else.
-    """
-    if not values.is_cpu or values.numel() <= _FEW_VALUES:
-        return values.exp_()
-    # PyTorch's own exp2 is four times as fast as the exp that it takes from MKL.
-    lowest = math.log2(_TINY[values.dtype])
-    return torch.threshold_(values.mul_(_LOG2_E), lowest, -math.inf).exp2_()
-
-
-def flush_subnormals_(values: Tensor) -> Tensor:
-    """Subnormal numbers slow a CPU's products too."""
-    if not values.is_cpu or values.numel() <= _FEW_VALUES:
-        return values
-    return torch.hardshrink(values, _TINY[values.dtype], out=values)
+from largemargin.ops.selection import top_k
 
 
 def saved_layouts(problem: Problem, spec: Spec) -> list[Layout]:
     """The kept blocks, their shifts, the rows' inverse norms, the labels' rows, and the pull."""
     work, (rows, _) = working_dtype(problem.features, problem.weight), problem.weight.shape
-    dtype, batch = _kept_dtype(work, spec), problem.features.shape[0]
+    dtype, batch = kept_dtype(work, spec), problem.features.shape[0]
     room = spec.kept_budget // dtype.itemsize
     kept = torch.sym_min(rows * batch, room) if spec.keep else 0
-    pulls = spec.defer and spec.sub_centers == 1 and not spec.smoothing
+    pulls = spec.defer and not (keeps_logits(spec) or spec.smoothing or problem.offsets is not None)
     return [
         ((kept,), dtype),
         # A graph cannot count the blocks, so allow for thin ones; the rest are recomputed.
@@ -99,116 +57,17 @@ def saved_layouts(problem: Problem, spec: Spec) -> list[Layout]:
     ]
 
 
-def _is_direct(work: torch.dtype, spec: Spec) -> bool:
-    """Whether backward's products read the kept values as they are, with no pass between."""
-    return block_dtype(work, spec) != work and spec.sub_centers == 1 and not spec.smoothing
-
-
-def _kept_dtype(work: torch.dtype, spec: Spec) -> torch.dtype:
-    return block_dtype(work, spec) if _is_direct(work, spec) else work
-
-
-class _Block(NamedTuple):
-    classes: slice
-    rows: slice
-    weight: Tensor
-    # (rows, B), or None if not kept: exp(logit - shift), or with sub-centres the logits.
-    kept: Tensor | None
-    shift: Tensor | None  # (B,)
-
-
-class _Blocks:
-    """The walk over the classes that forward and backward share."""
-
-    def __init__(self, problem: Problem, spec: Spec, saved: list[Tensor]) -> None:
-        self.problem, self.spec = problem, spec
-        self.kept, self.shifts, self.inverse_norms, self.label_rows, pull = saved
-        self.features = problem.features.to(self.shifts.dtype)
-        self.direct = _is_direct(self.features.dtype, spec)
-        self.size = block_classes(self.features, spec)
-        self.scaled = geometry.scale_features(self.features.detach(), spec.scale)
-        self.cast = self.scaled.to(block_dtype(self.features.dtype, spec)).contiguous()
-        self.labels = masked_labels(problem, spec)
-        # Rows that are cast anyway are set to length 1 on the way. Otherwise the logits are scaled.
-        self.casts = self.cast.dtype != self.features.dtype
-        self.scales_logits = spec.unit_weight and not self.casts
-        # In bfloat16 the product for the features is faster turned round.
-        self.pull_shape = self.scaled.shape[:: -1 if self.casts else 1]
-        self.pull = pull.view(self.pull_shape) if len(pull) else None
-        self._scratch: dict[str, Tensor] = {}
-
-    def scratch(self, role: str, rows: int, like: Tensor, columns: int | None = None) -> Tensor:
-        """Return the memory that all blocks share for this role, in the dtype of ``like``."""
-        if role not in self._scratch:
-            weight = self.problem.weight
-            shape = min(self.size * self.spec.sub_centers, len(weight)), columns or like.shape[1]
-            self._scratch[role] = step_buffer(weight, role, shape, like.dtype)
-        return self._scratch[role][:rows]
-
-    def values(self, rows: int) -> Tensor:
-        return self.scratch("values", rows, self.features, len(self.features))
-
-    def drop_scratch(self) -> None:
-        self._scratch.clear()
-
-    def __iter__(self) -> Iterator[_Block]:
-        return self.within(range(len(self.problem.weight)))
-
-    def within(self, wanted: range) -> Iterator[_Block]:
-        """Yield the parts of the blocks that lie in these rows."""
-        centres, batch, weight = self.spec.sub_centers, len(self.features), self.problem.weight
-        size = self.size * centres
-        for number in range(wanted.start // size, -(-wanted.stop // size)):
-            end = min((number + 1) * size, len(weight))
-            rows = slice(max(number * size, wanted.start), min(end, wanted.stop))
-            classes = slice(rows.start // centres, rows.stop // centres)
-            if end * batch > len(self.kept) or (number + 1) * batch > len(self.shifts):
-                yield _Block(classes, rows, weight[rows], None, None)
-            else:
-                kept = self.kept[rows.start * batch : rows.stop * batch].view(-1, batch)
-                shift = self.shifts[number * batch : (number + 1) * batch]
-                yield _Block(classes, rows, weight[rows], kept, shift)
-
-    def operand(self, block: _Block) -> Tensor:
-        """Return the block's rows as the products take them, perhaps in shared scratch."""
-        rows, count = block.weight, len(block.weight)
-        if not self.casts:
-            return rows.to(self.cast.dtype)
-        if self.spec.unit_weight:
-            unit = self.scratch("unit", count, self.features)
-            rows = torch.mul(rows, self.inverse_norms[block.rows], out=unit)
-        if rows.dtype == self.cast.dtype:
-            return rows
-        return self.scratch("operand", count, self.cast).copy_(rows)
-
-    def logits(self, block: _Block, operand: Tensor, out: Tensor | None) -> Tensor:
-        """Return the logits of the block's rows, in ``out`` or else in shared scratch."""
-        out = product(operand, self.cast.T, self.values(len(operand)) if out is None else out)
-        return out.mul_(self.inverse_norms[block.rows]) if self.scales_logits else out
-
-    def by_class(self, logits: Tensor) -> Tensor:
-        return logits.unflatten(0, (-1, self.spec.sub_centers))
-
-    def best(self, logits: Tensor) -> Tensor:
-        return logits if self.spec.sub_centers == 1 else self.by_class(logits).amax(1)
-
-    def mask_labels_(self, logits: Tensor, block: _Block) -> Tensor:
-        # Adding 0 or -inf needs no list of the rows concerned, which would make a device wait.
-        offsets = torch.atleast_2d(self.labels - block.classes.start)
-        inside = offsets.clamp(0, len(logits) - 1)
-        hidden = logits.new_zeros(inside.shape).masked_fill_(inside == offsets, -torch.inf)
-        return logits.scatter_add_(0, inside, hidden)
-
-
 def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
     """Return the table of scores, and fill ``saved``."""
-    blocks = _Blocks(problem, spec, saved)
+    blocks = Blocks(problem, spec, saved)
     features = blocks.features
     index = geometry.label_rows(features, problem.weight, blocks.labels, spec)
     rows = geometry.take_rows(problem.weight, blocks.label_rows.copy_(index)).to(features.dtype)
     norm, *by_label = measures = geometry.measure(features, rows)
     anchor = torch.atleast_2d(geometry.plain_logit(measures, spec.scale, spec.unit_weight))[0]
-    peak = torch.full_like(norm, no_rival(norm.dtype))
+    is_binary = bends.is_binary(spec)
+    nearest = _Nearest(norm, spec.top_k) if spec.raw_best else None
+    peak = torch.full_like(norm, 0 if is_binary else no_rival(norm.dtype))
     total, spread = torch.zeros_like(norm), torch.zeros_like(norm)
     pull = None if blocks.pull is None else blocks.pull.zero_()
     for block in blocks:
@@ -216,6 +75,13 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
             blocks.inverse_norms[block.rows] = inverse_norms(block.weight, features.dtype)
         operand = blocks.operand(block)
         logits = blocks.best(blocks.logits(block, operand, block.kept))
+        if nearest is not None:
+            nearest.note(logits, blocks, block)
+        logits, _ = blocks.adjust(logits, block, slopes=False)
+        if is_binary:
+            total += sum_of_softplus(blocks.mask_labels_(logits, block))
+            spread += logits.sigmoid_().sum(0)
+            continue
         if spec.smoothing:
             above, weights = logits - anchor, problem.class_weight
             spread += above.sum(0) if weights is None else weights[block.classes] @ above
@@ -227,8 +93,34 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
             block = block._replace(kept=logits, shift=peak) if block.kept is None else block
             values, factor = _values(blocks, block, operand, _Slopes(peak, 1.0, None))
             _add_pull_(pull, values, factor, operand, blocks)
-    log_total = total.clamp_min_(1).log_()
-    return as_table([peak, anchor, log_total, spread, norm], by_label)
+    log_total = total.clamp_min_(bends.LEAST_TOTAL if is_binary else 1).log_()
+    if nearest is not None and spec.top_k:
+        saved[-1].copy_(nearest.classes())
+    best = peak if nearest is None else nearest.best
+    return as_table([peak, anchor, best, log_total, spread, norm], by_label)
+
+
+class _Nearest:
+    """Each row's nearest rivals so far, by their logits before any bend or offset."""
+
+    def __init__(self, like: Tensor, k: int) -> None:
+        self.best, self.k = torch.full_like(like, no_rival(like.dtype)), k
+        self.logits = like.new_full((len(like), k), -torch.inf)
+        self.places = like.new_zeros(len(like), k, dtype=torch.int64)
+
+    def note(self, logits: Tensor, blocks: Blocks, block: Block) -> None:
+        places, _ = blocks.label_places(block)
+        of_labels = logits.gather(0, places)
+        blocks.mask_labels_(logits, block)
+        if self.k:
+            found, where = top_k(logits.T, len(logits), self.k)
+            self.logits, order = torch.cat([self.logits, found], 1).topk(self.k)
+            self.places = torch.cat([self.places, where + block.classes.start], 1).gather(1, order)
+        self.best = torch.maximum(self.best, self.logits[:, 0] if self.k else logits.amax(0))
+        logits.scatter_(0, places, of_labels)
+
+    def classes(self) -> Tensor:
+        return self.places.masked_fill(self.logits == -torch.inf, -1).T
 
 
 class _Slopes(NamedTuple):
@@ -237,6 +129,7 @@ class _Slopes(NamedTuple):
     peak: Tensor
     of_total: Tensor | float
     of_spread: Tensor | None
+    of_offsets: Tensor | None = None  # Where to write that gradient, on the way.
 
 
 class Factors(factors.Factors):
@@ -246,7 +139,7 @@ class Factors(factors.Factors):
         self, problem: Problem, spec: Spec, saved: list[Tensor], table: Tensor, grad: Tensor
     ) -> None:
         super().__init__(problem, spec, saved, table, grad)
-        self.blocks = _Blocks(problem, spec, saved)
+        self.blocks = Blocks(problem, spec, saved)
         self.run_rows = self.blocks.size * spec.sub_centers
         self.of_total = grad[LOG_TOTAL] * table[LOG_TOTAL].neg().exp_()
         self.slopes = _Slopes(table[PEAK], self.of_total, grad[SPREAD] if spec.smoothing else None)
@@ -285,9 +178,11 @@ def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Grad
     else:
         pull = blocks.pull * (of.of_total if blocks.casts else of.of_total.unsqueeze(1))
     needs_pull = needs[0] and blocks.pull is None
-    for block in blocks if needs_pull or out is not None else ():
+    of_offsets = pull.new_empty(len(problem.weight) // spec.sub_centers) if needs[2] else None
+    slopes = of.slopes._replace(of_offsets=of_offsets)
+    for block in blocks if needs_pull or needs[2] or out is not None else ():
         operand = blocks.operand(block)
-        values, factor = _values(blocks, block, operand, of.slopes)
+        values, factor = _values(blocks, block, operand, slopes)
         if needs_pull:
             _add_pull_(pull, values, factor, operand, blocks)
         if out is not None:
@@ -302,32 +197,34 @@ def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Grad
     )
     rows = geometry.take_rows(problem.weight, blocks.label_rows).to(features.dtype)
     grad_features, grad_rows = geometry.measure_backward(features, rows, measures, of_measures)
-    of_labels = blocks.label_rows.flatten(), grad_rows.flatten(0, -2)
+    others = blocks.label_rows.flatten(), grad_rows.flatten(0, -2), of_offsets
     if not needs[0]:
-        return factors.Gradients(None, *of_labels)
+        return factors.Gradients(None, *others)
     if spec.scale is not None:
         radial = (grad_scaled * blocks.scaled).sum(1, keepdim=True)
         grad_scaled.addcmul_(blocks.scaled, radial, value=-(spec.scale**-2))
         grad_scaled.mul_(spec.scale / geometry.feature_divisor(scores.feature_norm).unsqueeze(1))
     grad_features = grad_features.add_(grad_scaled).to(problem.features.dtype).contiguous()
-    return factors.Gradients(grad_features, *of_labels)
+    return factors.Gradients(grad_features, *others)
 
 
 def _values(
-    blocks: _Blocks, block: _Block, operand: Tensor, slopes: _Slopes
+    blocks: Blocks, block: Block, operand: Tensor, slopes: _Slopes
 ) -> tuple[Tensor, Tensor | None]:
     """Return the gradient of a block's products, up to a factor for each row, and that factor."""
     if blocks.direct and block.kept is not None and block.shift is not None:
         factor = (block.shift - slopes.peak).exp_().mul_(slopes.of_total)
+        if slopes.of_offsets is not None:
+            slopes.of_offsets[block.classes] = block.kept @ factor.to(block.kept.dtype)
         return block.kept.to(blocks.cast.dtype), factor
-    values = _logits_grad(blocks, block, operand, *slopes)
+    values = _logits_grad(blocks, block, operand, slopes)
     if blocks.scales_logits:
         values *= blocks.inverse_norms[block.rows]
     return flush_subnormals_(values).to(blocks.cast.dtype), None
 
 
 def _add_pull_(
-    pull: Tensor, values: Tensor, factor: Tensor | None, operand: Tensor, blocks: _Blocks
+    pull: Tensor, values: Tensor, factor: Tensor | None, operand: Tensor, blocks: Blocks
 ) -> None:
     if factor is not None:
         pull.addcmul_(product(operand.T, values), factor)
@@ -335,7 +232,7 @@ def _add_pull_(
         pull += product(operand.T, values) if blocks.casts else product(values.T, operand)
 
 
-def _exponentiate_(logits: Tensor, peak: Tensor, blocks: _Blocks, block: _Block) -> Tensor:
+def _exponentiate_(logits: Tensor, peak: Tensor, blocks: Blocks, block: Block) -> Tensor:
     """Replace the logits by ``exp(logit - block.shift)``; return ``sum(exp(logit - peak))``."""
     if logits.dtype != peak.dtype and block.shift is not None and _fits_unshifted(peak):
         block.shift.zero_()
@@ -353,28 +250,29 @@ def _fits_unshifted(peak: Tensor) -> bool:
     return can_read(peak) and torch.equal(peak.clamp(*UNSHIFTED), peak)
 
 
-def _logits_grad(
-    blocks: _Blocks,
-    block: _Block,
-    operand: Tensor,
-    peak: Tensor,
-    of_total: Tensor | float,
-    of_spread: Tensor | None,
-) -> Tensor:
+def _logits_grad(blocks: Blocks, block: Block, operand: Tensor, slopes: _Slopes) -> Tensor:
     """Return the gradient of a block's logits. What is kept stays, for a second backward pass."""
-    single = blocks.spec.sub_centers == 1
+    (peak, of_total, of_spread, of_offsets), spec, slope = slopes, blocks.spec, None
     logits = blocks.logits(block, operand, None) if block.kept is None else block.kept
     best = blocks.best(logits)
-    out = blocks.values(len(best)) if single else None
-    if single and block.shift is not None:
-        grad = torch.mul(best, (block.shift - peak).exp_().mul_(of_total), out=out)
+    if block.shift is not None and not keeps_logits(spec):
+        factor = (block.shift - peak).exp_().mul_(of_total)
+        grad = torch.mul(best, factor, out=blocks.values(len(best)))
     else:
-        grad = exp_(blocks.mask_labels_(torch.sub(best, peak, out=out), block)).mul_(of_total)
+        # Which sub-centre won is read off `best` below.
+        own = best.clone() if spec.sub_centers > 1 and not spec.bend else best
+        grad, slope = blocks.adjust(own, block, slopes=True)
+        blocks.mask_labels_(grad, block)
+        grad = (grad.sigmoid_() if bends.is_binary(spec) else exp_(grad.sub_(peak))).mul_(of_total)
     if of_spread is not None and blocks.problem.class_weight is not None:
         grad.addcmul_(blocks.problem.class_weight[block.classes, None], of_spread)
     elif of_spread is not None:
         grad += of_spread
-    if single:
+    if of_offsets is not None:
+        torch.sum(grad, 1, out=of_offsets[block.classes])
+    if slope is not None:
+        grad *= slope
+    if spec.sub_centers == 1:
         return grad
     by_centre = blocks.by_class(blocks.values(len(logits)))
     # Comparing into a float tensor is vectorised; argmax and bool tensors are not.
@@ -384,7 +282,7 @@ def _logits_grad(
 
 
 def _write_weight_grad(
-    values: Tensor, weighted: Tensor, operand: Tensor, blocks: _Blocks, block: _Block, out: Tensor
+    values: Tensor, weighted: Tensor, operand: Tensor, blocks: Blocks, block: Block, out: Tensor
 ) -> None:
     """With unit weights, a row's length has no effect: its gradient has no part along it."""
     if not blocks.spec.unit_weight and (out.dtype == values.dtype or not blocks.casts):

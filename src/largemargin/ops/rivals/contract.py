@@ -1,6 +1,7 @@
 """What every back end of the rivals op is told, and what it returns.
 
-With ``z[b, c]`` the margin-free logits, a row's rivals are the classes that are not its labels::
+With ``z[b, c]`` the margin-free logits, after any bend (see `bends`) and offsets, a row's rivals
+are the classes that are not its labels::
 
     log sum(exp(z[b, c]) for c in rivals) = peak[b] + log_total[b]
 
@@ -38,6 +39,11 @@ class Spec(NamedTuple):
     budget: int  # Bytes allowed for everything that grows with B x C.
     keep: bool  # Whether a backward pass may follow, so that keeping scores can pay.
     defer: bool  # Whether an optimiser will take the weight's gradient as its factors.
+    raw_best: bool = False  # Whether `Scores.best` is taken before the bend and the offsets.
+    top_k: int = 0  # How many of each row's nearest rivals to pick out. It needs `raw_best`.
+    bend: str = ""  # One of `bends`' kinds. It needs `raw_best`, and one label a row.
+    power: float = 1.0  # Of a binary bend.
+    true_slope: bool = True  # Whether a binary bend has its own derivative, or 1.
 
     @property
     def kept_budget(self) -> int:
@@ -59,14 +65,25 @@ class Problem(NamedTuple):
     # measured against class 0.
     labels: Tensor
     class_weight: Tensor | None  # (C,), in the working dtype, for `Scores.spread`; None is ones.
+    offsets: Tensor | None = None  # (C,), likewise: added to the logits. Differentiable.
+    terms: Tensor | None = None  # (4, B), likewise: the bend's numbers.
+
+
+class Scored(NamedTuple):
+    table: Tensor
+    # With `Spec.top_k`: those rivals, (k, B) with -1 where there are too few, and their weight
+    # rows, (k, B, D) in the working dtype.
+    nearest: Tensor | None = None
+    nearest_rows: Tensor | None = None
 
 
 class Scores(NamedTuple):
     """The result, in float32 or better. A zero vector is perpendicular to everything."""
 
-    # (B,). The peak and the anchor are constants to autograd.
+    # (B,). The first three are constants to autograd.
     peak: Tensor  # The best rival's logit, or `no_rival`.
-    anchor: Tensor  # The first label's logit.
+    anchor: Tensor  # The first label's logit, without its offset.
+    best: Tensor  # The peak, unless `Spec.raw_best`.
     log_total: Tensor  # log sum(exp(z - peak)) over the rivals; 0 if there are none.
     spread: Tensor  # sum(class_weight * (z - anchor)) over all classes; 0 without smoothing.
     feature_norm: Tensor
@@ -78,8 +95,8 @@ class Scores(NamedTuple):
 
 
 # Back ends return the scores as one table, (ROW_FIELDS + LABEL_FIELDS * labels a row, B).
-PEAK, ANCHOR, LOG_TOTAL, SPREAD, FEATURE_NORM = range(5)
-ROW_FIELDS, LABEL_FIELDS = 5, 4
+PEAK, ANCHOR, BEST, LOG_TOTAL, SPREAD, FEATURE_NORM = range(6)
+ROW_FIELDS, LABEL_FIELDS = 6, 4
 
 
 def table_rows(labels: Tensor) -> int:
@@ -93,13 +110,14 @@ def as_table(by_row: list[Tensor], by_label: list[Tensor]) -> Tensor:
 
 
 def read_table(table: Tensor) -> Scores:
+    """A table of one label a row may have its rows in any shape."""
     if table.shape[0] == ROW_FIELDS + LABEL_FIELDS:
         fields = table.unbind()
     else:
         fields = (*table[:ROW_FIELDS].unbind(), *table[ROW_FIELDS:].chunk(LABEL_FIELDS))
-    peak, anchor, log_total, spread, feature_norm, dot, cos, sin, weight_norm = fields
+    peak, anchor, best, log_total, spread, feature_norm, dot, cos, sin, weight_norm = fields
     return Scores(
-        peak.detach(), anchor.detach(), log_total, spread, feature_norm,
+        peak.detach(), anchor.detach(), best.detach(), log_total, spread, feature_norm,
         dot, cos, lambda: sin, weight_norm,
     )  # fmt: skip
 

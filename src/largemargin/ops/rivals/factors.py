@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from largemargin.ops.rivals import bends
 from largemargin.ops.rivals.contract import FEATURE_NORM, LOG_TOTAL, SPREAD, Layout, Problem, Spec
 
 # The factors that wait for an optimiser, oldest first.
@@ -25,6 +26,7 @@ class Gradients(NamedTuple):
     features: Tensor | None
     places: Tensor  # (N,): the weight rows that the labels were measured against. They may repeat.
     rows: Tensor | None  # (N, D), in the working dtype: what to add to those rows' gradient.
+    offsets: Tensor | None
 
 
 class Unfinished(NamedTuple):
@@ -64,10 +66,10 @@ class Factors(ABC):
     def largest_value(self) -> Tensor:
         """A bound on the gradient of any logit."""
         largest, weights = vector_norm(self.grad[LOG_TOTAL], torch.inf), self.problem.class_weight
-        if not self.spec.smoothing:
-            return largest
-        heaviest = 1 if weights is None else weights.amax()
-        return largest + vector_norm(self.grad[SPREAD], torch.inf) * heaviest
+        if self.spec.smoothing:
+            heaviest = 1 if weights is None else weights.amax()
+            largest = largest + vector_norm(self.grad[SPREAD], torch.inf) * heaviest
+        return largest * bends.steepest(self.spec) if self.spec.bend else largest
 
     def bound(self) -> Tensor:
         """A bound on any number that `write` gives, found without a product."""

@@ -42,7 +42,7 @@ def unit_rows(weight: Tensor) -> Tensor:
     return _with_length(weight, 1.0, 1.0)
 
 
-def plain_logit(of: Measures | Scores, scale: float | None, unit_weight: bool) -> Tensor:
+def plain_logit(of: Measures | Scores, scale: Tensor | float | None, unit_weight: bool) -> Tensor:
     """Return the labels' margin-free logits."""
     if scale is None:
         return of.dot / weight_divisor(of.weight_norm) if unit_weight else of.dot

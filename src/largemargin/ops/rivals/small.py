@@ -14,9 +14,9 @@ from torch.linalg import vector_norm
 from largemargin.ops.precision import without_autocast
 from largemargin.ops.products import product
 from largemargin.ops.rivals import geometry
-from largemargin.ops.rivals.blocked import exp_, flush_subnormals_
-from largemargin.ops.rivals.contract import Problem, Scores, Spec, read_table
-from largemargin.ops.rivals.op import grads_of_table, is_tiny
+from largemargin.ops.rivals.blocks import exp_, flush_subnormals_
+from largemargin.ops.rivals.contract import Problem, Scored, Scores, Spec, read_table
+from largemargin.ops.rivals.op import grads_by_formula, is_tiny
 
 _MOST_LOGITS = 2**20
 _MOST_WEIGHTS = 2**20
@@ -28,11 +28,12 @@ _WELL_OFF_THE_POLES = 0.98
 
 def score_small(problem: Problem, spec: Spec) -> Scores | None:
     """Return the scores, or None if the short cut does not apply. All labels must be classes."""
-    features, weight, labels, _ = problem
+    features, weight, labels = problem[:3]
     logits = features.shape[0] * weight.shape[0]
     if not (
         spec.backend == "auto"
         and spec.sub_centers == 1
+        and not spec.raw_best
         and labels.ndim == 1
         and weight.is_cpu
         and logits <= min(_MOST_LOGITS, spec.budget // (_COPIES * weight.itemsize))
@@ -49,7 +50,7 @@ def score_small(problem: Problem, spec: Spec) -> Scores | None:
         return None
     constants: list[Tensor] = []
     log_total, feature_norm, dot, cos, weight_norm, *spread = _SmallScores.apply(
-        features, weight, (problem, spec, norms, constants)
+        features, weight, problem.offsets, (problem, spec, norms, constants)
     )
 
     def sin() -> Tensor:
@@ -59,7 +60,7 @@ def score_small(problem: Problem, spec: Spec) -> Scores | None:
 
     peak, anchor = constants
     return Scores(
-        peak, anchor, log_total, spread[0] if spread else anchor, feature_norm,
+        peak, anchor, peak, log_total, spread[0] if spread else anchor, feature_norm,
         dot, cos, sin, weight_norm,
     )  # fmt: skip
 
@@ -68,7 +69,9 @@ class _SmallScores(torch.autograd.Function):
     # The logits are laid out (C, B): few classes would be too short a row to vectorise.
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, call: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, offsets: Tensor | None, call: Any
+    ) -> tuple[Tensor, ...]:
         problem, spec, (feature_norm, norms), constants = call
         labels = problem.labels
         at_label = labels.unsqueeze(0)
@@ -85,16 +88,17 @@ class _SmallScores(torch.autograd.Function):
         if to_logits is not None:
             logits.mul_(to_logits)
         anchor, spread = logits.gather(0, at_label).squeeze_(0) if spec.smoothing else None, []
+        shifted = logits if offsets is None else logits + offsets.unsqueeze(1)
         if anchor is not None:
-            above, weights = logits - anchor, problem.class_weight
+            above, weights = shifted - anchor, problem.class_weight
             spread = [above.sum(0) if weights is None else weights @ above]
-        shares = logits.scatter(0, at_label, -torch.inf)
+        shares = shifted.scatter(0, at_label, -torch.inf)
         peak = shares.amax(0)
         total = exp_(shares.sub_(peak)).sum(0)
         constants += [peak, peak if anchor is None else anchor]
         ctx.save_for_backward(
             features, weight, labels, feature_norm, weight_norm, cos, norms, lengths,
-            shares, total, to_logits, None if to_logits is None else logits,
+            shares, total, to_logits, None if to_logits is None else logits, offsets,
         )  # fmt: skip
         ctx.class_weight, ctx.spec = problem.class_weight, spec
         ctx.set_materialize_grads(False)
@@ -103,16 +107,17 @@ class _SmallScores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, spec = ctx.saved_tensors, ctx.spec
-        with without_autocast(saved[1]):
-            if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            with without_autocast(saved[1]):
                 return *_backward(saved, ctx.class_weight, spec, grads, ctx.needs_input_grad), None
 
-            def outputs(table: Tensor) -> list[Tensor]:
-                s = read_table(table)
-                return [s.log_total, s.feature_norm, s.dot, s.cos, s.weight_norm, s.spread]
+        def outputs(scored: Scored) -> list[Tensor]:
+            s = read_table(scored.table)
+            return [s.log_total, s.feature_norm, s.dot, s.cos, s.weight_norm, s.spread]
 
-            problem = Problem(saved[0], saved[1], saved[2], ctx.class_weight)
-            return *grads_of_table(problem, spec, outputs, (*grads, None)[:6]), None
+        problem = Problem(saved[0], saved[1], saved[2], ctx.class_weight, saved[-1])
+        found = grads_by_formula(problem, spec, outputs, (*grads, None)[:6])
+        return found[0], found[1], found[4], None
 
 
 def _backward(
@@ -121,13 +126,14 @@ def _backward(
     spec: Spec,
     grads: tuple[Tensor | None, ...],
     needs: tuple[bool, ...],
-) -> tuple[Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     features, weight, labels, feature_norm, weight_norm, cos, norms, lengths = saved[:8]
-    shares, total, to_logits, logits = saved[8:]
+    shares, total, to_logits, logits, _ = saved[8:]
     of_total, of_feature_norm, of_dot, of_cos, of_weight_norm, *of_spread = grads
     grad = torch.zeros_like(shares) if of_total is None else shares * (of_total / total)
     if of_spread and of_spread[0] is not None:
         grad += of_spread[0] if class_weight is None else class_weight.outer(of_spread[0])
+    grad_offsets = grad.sum(1) if needs[2] else None
     # Whatever is divided by a length L gives it the gradient -sum(grad * value) / L.
     turn = torch.zeros_like(cos) if of_cos is None else of_cos * cos
     feature_pull, label_pull, weight_pull = turn, turn, None
@@ -154,4 +160,4 @@ def _backward(
         weight_pull = torch.zeros_like(norms) if weight_pull is None else weight_pull
         along = weight_pull.scatter_add_(0, labels, label_pull).div_(norms).div_(norms)
         grad_weight = product(grad, features).addcmul_(weight, along.unsqueeze_(1), value=-1)
-    return grad_features, grad_weight
+    return grad_features, grad_weight, grad_offsets

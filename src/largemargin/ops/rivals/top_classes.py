@@ -10,13 +10,13 @@ from torch import Tensor
 from largemargin._torch import is_exported, is_traced
 from largemargin.ops.precision import without_autocast, working_dtype
 from largemargin.ops.products import linear
-from largemargin.ops.rivals.blocked import block_classes, block_dtype, exp_, inverse_norms
+from largemargin.ops.rivals.blocks import block_classes, block_dtype, exp_, inverse_norms
 from largemargin.ops.rivals.contract import Spec, no_rival
 from largemargin.ops.rivals.geometry import scale_features
 from largemargin.ops.rivals.op import SPEC_SCHEMA, fused_backend
+from largemargin.ops.selection import top_k
 
 _TRACED_BLOCK = 2**14  # A graph cannot size its blocks by a batch that may change.
-_RUN = 32
 _MOST_PARTS = 16
 
 
@@ -26,18 +26,20 @@ class TopClasses(NamedTuple):
     total: Tensor  # (B, 1): sum(exp(logit - the best logit)) over all classes.
 
 
-def top_classes(features: Tensor, weight: Tensor, k: int, spec: Spec) -> TopClasses:
+def top_classes(
+    features: Tensor, weight: Tensor, bias: Tensor | None, k: int, spec: Spec
+) -> TopClasses:
     """Score ``features`` (B, D) against every class. Call it without grad or autocast."""
     if weight.shape[0] == 0:  # A shard can be empty.
         work, batch = working_dtype(features, weight), len(features)
         logits = features.new_full((batch, 1), no_rival(work), dtype=work)
         return TopClasses(logits, logits.new_zeros(batch, 1).long(), torch.zeros_like(logits))
     if torch.compiler.is_compiling() and not is_exported():
-        return TopClasses(*_top_classes_op(features, weight, k, *spec))
+        return TopClasses(*_top_classes_op(features, weight, bias, k, *spec))
     by_kernels = not is_traced() and len(features) and fused_backend(weight, spec) == "triton"
     blocks = import_module("largemargin.ops.rivals.triton.top").blocks if by_kernels else _blocks
     parts: list[TopClasses] = []
-    for part in blocks(features, weight, k, spec):
+    for part in blocks(features, weight, bias, k, spec):
         parts.append(TopClasses(*part))
         if len(parts) == _MOST_PARTS:
             parts = [merge(parts, k)]
@@ -54,7 +56,9 @@ def merge(parts: list[TopClasses], k: int) -> TopClasses:
     return TopClasses(best, classes, totals.sum(1, keepdim=True))
 
 
-def _blocks(features: Tensor, weight: Tensor, k: int, spec: Spec) -> Iterator[tuple[Tensor, ...]]:
+def _blocks(
+    features: Tensor, weight: Tensor, bias: Tensor | None, k: int, spec: Spec
+) -> Iterator[tuple[Tensor, ...]]:
     work, traced = working_dtype(features, weight), is_traced()
     scaled = scale_features(features.to(work), spec.scale)
     size = _TRACED_BLOCK if traced else block_classes(scaled, spec)
@@ -67,35 +71,29 @@ def _blocks(features: Tensor, weight: Tensor, k: int, spec: Spec) -> Iterator[tu
             logits *= inverse_norms(rows, work).T
         if spec.sub_centers > 1:
             logits = logits.view(logits.shape[0], classes, spec.sub_centers).amax(2)
-        best, places = _top_k(logits, classes, k)
+        if bias is not None:
+            logits = logits + bias[first : first + classes]
+        best, places = top_k(logits, classes, k)
         shares = (logits - best[:, :1]).exp() if traced else exp_(logits.sub_(best[:, :1]))
         yield best, places + first if first else places, shares.sum(1, keepdim=True)
-
-
-def _top_k(logits: Tensor, count: int, k: int) -> tuple[Tensor, Tensor]:
-    if count % _RUN or count < 8 * k * _RUN or is_traced():
-        return logits.topk(min(k, count))
-    # topk looks at one value at a time and amax is vectorised. The best k logits lie in the k
-    # runs with the best maxima, so only those are searched.
-    stride = count // _RUN
-    runs = logits.unflatten(1, (_RUN, stride)).amax(1).topk(k).indices
-    members = (runs.unsqueeze(2) + torch.arange(0, count, stride, device=runs.device)).flatten(1)
-    best, places = logits.gather(1, members).topk(k)
-    return best, members.gather(1, places)
 
 
 @torch.library.custom_op(
     "largemargin::top_classes",
     mutates_args=(),
-    schema=f"(Tensor features, Tensor weight, int k, {SPEC_SCHEMA}) -> Tensor[]",
+    schema=f"(Tensor features, Tensor weight, Tensor? bias, int k, {SPEC_SCHEMA}) -> Tensor[]",
 )
-def _top_classes_op(features: Tensor, weight: Tensor, k: int, *spec: Any) -> list[Tensor]:
+def _top_classes_op(
+    features: Tensor, weight: Tensor, bias: Tensor | None, k: int, *spec: Any
+) -> list[Tensor]:
     with without_autocast(weight):
-        return [part.contiguous() for part in top_classes(features, weight, k, Spec(*spec))]
+        return [part.contiguous() for part in top_classes(features, weight, bias, k, Spec(*spec))]
 
 
 @_top_classes_op.register_fake
-def _top_classes_shapes(features: Tensor, weight: Tensor, k: int, *spec: Any) -> list[Tensor]:
+def _top_classes_shapes(
+    features: Tensor, weight: Tensor, bias: Tensor | None, k: int, *spec: Any
+) -> list[Tensor]:
     work, batch = working_dtype(features, weight), features.shape[0]
     layouts = [(k, work), (k, torch.int64), (1, work)]
     return [features.new_empty(batch, columns, dtype=dtype) for columns, dtype in layouts]

@@ -8,6 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from largemargin.ops import gpu
+from largemargin.ops.rivals import bends
 from largemargin.ops.rivals.contract import Spec
 from largemargin.ops.rivals.triton.row_kernels import prepare_kernel
 
@@ -24,12 +25,13 @@ class Plan:
         self.spec, self.centres = spec, spec.sub_centers
         self.batch, self.width = features.shape
         self.classes = weight.shape[0] // self.centres
-        self.tile_rows = 128 if self.centres == 1 else 64
+        # Sub-centres and bends hold more than one tile in registers.
+        self.tile_rows = 128 if self.centres == 1 and not spec.bend else 64
         # Rows of 16 bytes' multiples keep cuBLAS on its fast kernels. A tile of one sub-centre
         # may not overhang into the next.
         self.pitch = _round_up(self.width, 8)
         self.padded = _round_up(self.batch, 16 if self.centres == 1 else self.tile_rows)
-        self.fields = 3 if spec.smoothing else 2
+        self.fields = 2 + (spec.smoothing or bends.is_binary(spec)) + spec.raw_best
         # Float32 products are cuBLAS's, which is faster at them; the kernels read its logits.
         self.stored = spec.dtype == torch.float32
         # Whether backward's products can take the kept values as they are.
@@ -50,8 +52,9 @@ class Plan:
 
     def kept_tiles(self) -> Any:
         """How many tiles of classes forward keeps for backward."""
-        # Smoothing gives every class's best sub-centre a gradient, and a kept 0 does not name it.
-        if not self.spec.keep or (self.spec.smoothing and self.centres > 1 and not self.stored):
+        # A pass over kept values could not tell a bend's slope, or from a 0 the best sub-centre.
+        is_lost = self.spec.bend or (self.spec.smoothing and self.centres > 1)
+        if not self.spec.keep or (is_lost and not (self.stored or self.direct)):
             return 0
         room = self.spec.kept_budget
         return torch.sym_min(tiles_of(self.classes), room // self._tile_bytes(self.spec.dtype))
@@ -90,10 +93,13 @@ class Plan:
         self, kernel: Any, programs: int, arguments: tuple[object, ...], run: range, stored: bool
     ) -> None:
         """Launch a kernel of `tile_kernels` with ``programs`` for each tile of rows."""
+        spec = self.spec
         kernel[(-(-self.padded // self.tile_rows) * programs,)](
             *arguments, self.batch, self.padded, run.start, len(run), stored, self.direct,
-            self.fields, self.labels_a_row, self.centres, self.pitch, self.tile_rows,
-            TILE_CLASSES, self.tile_depth(), num_warps=8 if stored else 4, num_stages=3,
+            spec.smoothing, spec.raw_best, bends.KINDS.index(spec.bend), spec.power,
+            spec.true_slope, self.fields, self.labels_a_row, self.centres, self.pitch,
+            self.tile_rows, TILE_CLASSES, self.tile_depth(),
+            num_warps=8 if stored or bends.is_binary(spec) else 4, num_stages=3,
         )  # fmt: skip
 
     def operands(self, cast: Tensor, staged: Tensor, run: range) -> tuple[object, object]:
@@ -132,6 +138,12 @@ class Plan:
 
 def runs(first: int, stop: int, size: int) -> Iterator[range]:
     return (range(start, min(start + size, stop)) for start in range(first, stop, size))
+
+
+def members_of(tiles: Tensor) -> Tensor:
+    """Return the classes (B, k * TILE_CLASSES) of tiles (B, k)."""
+    within = torch.arange(TILE_CLASSES, device=tiles.device)
+    return within.add(tiles.unsqueeze(2), alpha=TILE_CLASSES).flatten(1)
 
 
 def tiles_of(classes: int) -> int:

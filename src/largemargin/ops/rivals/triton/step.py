@@ -10,16 +10,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from largemargin.ops import gpu
 from largemargin.ops.rivals import factors
 from largemargin.ops.rivals.contract import Layout, Problem, Spec, table_rows
 from largemargin.ops.rivals.triton import tile_kernels, weight_kernels
+from largemargin.ops.rivals.triton.bend_kernels import candidates_kernel
 from largemargin.ops.rivals.triton.plan import (
     TILE_CLASSES,
     Plan,
     float32_product,
+    members_of,
     runs,
     tiles_of,
 )
@@ -61,7 +64,7 @@ def forward(problem: Problem, spec: Spec, tensors: list[Tensor]) -> Tensor:
     plan, saved = _plan(problem, spec), _read_saved(problem, tensors)
     table = saved.partials.new_empty(table_rows(problem.labels), plan.batch)
     kept_classes = _kept_classes(plan, saved)
-    size = plan.run_classes(spec.dtype if plan.stored else None)
+    size, best_tiles = plan.run_classes(spec.dtype if plan.stored else None), []
     with gpu.on_device_of(table):
         plan.prepare(problem.labels.contiguous(), (*saved[:3], table, saved.indices))
         for run in (*runs(0, kept_classes, plan.classes), *runs(kept_classes, plan.classes, size)):
@@ -73,13 +76,42 @@ def forward(problem: Problem, spec: Spec, tensors: list[Tensor]) -> Tensor:
             sources, out = _sources(plan, saved, run, kept), None
             if kept is not None and not plan.stored:
                 out = plan.tiled(kept.view(len(run), -1), TILE_CLASSES, plan.tile_rows)
-            arguments = (*sources, saved.indices, _class_weight(problem, run), table, partials, out)
+            arguments = (
+                *sources,
+                saved.indices,
+                *_small_inputs(problem, run),
+                table,
+                partials,
+                out,
+            )
             plan.launch_tiles(tile_kernels.score_kernel, tiles, arguments, run, plan.stored)
             tile_kernels.merge_kernel[(-(-plan.batch // _MERGE_BLOCK[1]),)](
-                partials, table, plan.batch, plan.padded, tiles, int(run.start > 0), plan.fields,
+                partials, table, plan.batch, plan.padded, tiles, int(run.start > 0), spec.raw_best,
+                plan.fields,
                 *_MERGE_BLOCK,
             )  # fmt: skip
+            if spec.top_k:
+                peaks = partials.view(tiles, plan.fields, -1)[:, -1, : plan.batch].T
+                found, places = peaks.topk(min(spec.top_k, tiles))
+                best_tiles.append((found, places + run.start // TILE_CLASSES))
+        if spec.top_k:
+            tensors[-1].copy_(_nearest_rivals(plan, saved, best_tiles))
     return table
+
+
+def _nearest_rivals(plan: Plan, saved: _Saved, best_tiles: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """A row's nearest ``k`` rivals lie in its ``k`` tiles with the highest peaks."""
+    peaks, tiles = (torch.cat(parts, 1) for parts in zip(*best_tiles, strict=True))
+    k = min(plan.spec.top_k, tiles.shape[1])
+    tiles = tiles.gather(1, peaks.topk(k).indices).contiguous()
+    logits = peaks.new_empty(plan.batch, k * TILE_CLASSES)
+    candidates_kernel[(plan.batch * k,)](
+        saved.cast, saved.staged, plan.divisors(saved.inverses, range(plan.classes)), saved.indices,
+        tiles, logits, k, plan.classes, plan.centres, plan.pitch, TILE_CLASSES, plan.tile_depth(),
+    )  # fmt: skip
+    found, places = logits.topk(min(plan.spec.top_k, logits.shape[1]))
+    classes = members_of(tiles).gather(1, places).masked_fill_(found == -torch.inf, -1)
+    return F.pad(classes, (0, plan.spec.top_k - classes.shape[1]), value=-1).T
 
 
 class Factors(factors.Factors):
@@ -142,7 +174,7 @@ class Factors(factors.Factors):
             else:
                 sources = _sources(plan, saved, run, values)
             arguments = (
-                *sources, saved.indices, _class_weight(problem, run), self.table, partials,
+                *sources, saved.indices, *_small_inputs(problem, run), self.table, partials,
                 values, self.grad, self.largest, self.of_rows,
                 self.weighted if plan.direct else None, programs, int(as_kept),
             )  # fmt: skip
@@ -163,8 +195,12 @@ def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Grad
     features, weight = of.problem.features, of.problem.weight
     grad_features = features.new_empty(features.shape) if needs[0] else None
     grad_rows = of.table.new_empty(saved.indices.shape[1], plan.width) if needs[1] else None
+    grad_offsets = of.table.new_empty(plan.classes) if needs[2] else None
+    needs_values = needs[0] or needs[2] or out is not None
     with gpu.on_device_of(weight):
-        for run, values in of.values(range(plan.classes)) if needs[0] or out is not None else ():
+        for run, values in of.values(range(plan.classes)) if needs_values else ():
+            if grad_offsets is not None:
+                grad_offsets[run.start : run.stop] = _offsets_grad(of, saved, run, values)
             if grad_features is not None:
                 part = float32_product(values.T, plan.rows(saved.staged, run))
                 rivals = part if rivals is None else rivals.add_(part)
@@ -176,7 +212,16 @@ def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Grad
             grad_rows, of.spec.scale, plan.batch, *features.stride(), *weight.stride(),
             plan.labels_a_row, plan.width, plan.pitch, block_b, block_d,
         )  # fmt: skip
-    return factors.Gradients(grad_features, saved.indices[1], grad_rows)
+    return factors.Gradients(grad_features, saved.indices[1], grad_rows, grad_offsets)
+
+
+def _offsets_grad(of: Factors, saved: _Saved, run: range, values: Tensor) -> Tensor:
+    if of.plan.direct:  # Eight equal columns, for the alignment.
+        sums = float32_product(values, of.of_rows.to(values.dtype).repeat(8, 1).T)[:, 0]
+    else:
+        sums = values.sum(1, dtype=torch.float32) * of.of_rows[0]
+    divisors = of.plan.divisors(saved.inverses, run)
+    return (sums if divisors is None else sums / divisors).view(len(run), -1).sum(1)
 
 
 def _plan(problem: Problem, spec: Spec) -> Plan:
@@ -184,7 +229,7 @@ def _plan(problem: Problem, spec: Spec) -> Plan:
 
 
 def _read_saved(problem: Problem, tensors: list[Tensor]) -> _Saved:
-    cast, staged, *rest = tensors
+    cast, staged, *rest = tensors[: len(_Saved._fields)]
     return _Saved(cast, staged if len(staged) else problem.weight, *rest)
 
 
@@ -192,9 +237,11 @@ def _kept_classes(plan: Plan, saved: _Saved) -> int:
     return len(saved.kept) // (plan.centres * plan.padded)
 
 
-def _class_weight(problem: Problem, run: range) -> Tensor | None:
-    weights = problem.class_weight
-    return None if weights is None else weights[run.start : run.stop].contiguous()
+def _small_inputs(problem: Problem, run: range) -> list[Tensor | None]:
+    """The run's class weights and offsets, and the bend's terms."""
+    by_class = (problem.class_weight, problem.offsets)
+    inputs = (*(x if x is None else x[run.start : run.stop] for x in by_class), problem.terms)
+    return [x if x is None else x.contiguous() for x in inputs]
 
 
 def _sources(plan: Plan, saved: _Saved, run: range, out: Tensor | None) -> tuple[object, ...]:

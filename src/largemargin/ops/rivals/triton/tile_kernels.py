@@ -10,8 +10,15 @@ import triton
 import triton.language as tl
 
 from largemargin.ops.rivals.contract import UNSHIFTED
+from largemargin.ops.rivals.triton.bend_kernels import (
+    BINARY,
+    LEAST_TOTAL,
+    bend_tile,
+    softplus_and_sigmoid,
+)
 from largemargin.ops.rivals.triton.tiles import (
     ANCHOR,
+    BEST,
     LOG_TOTAL,
     NO_RIVAL,
     PEAK,
@@ -87,8 +94,7 @@ def _logits_tile(
 
 
 @triton.jit
-def _hide_labels(
-    logits: tl.tensor,
+def _hidden(
     indices: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
@@ -97,12 +103,21 @@ def _hide_labels(
     count: tl.tensor,
     LABELS: tl.constexpr,
 ) -> tl.tensor:
-    """Set the labels' logits, and those past the last class, to -inf."""
+    """Return which logits of a tile are labels, or past the last class."""
     hidden = classes[None, :] >= count
     for slot in tl.static_range(LABELS):
         label = tl.load(indices + slot * batch + rows, mask=rows < batch, other=-1)
         hidden = hidden | (classes[None, :] == (label - first_class)[:, None])
-    return tl.where(hidden, float("-inf"), logits)
+    return hidden
+
+
+@triton.jit
+def _plus_offsets(
+    logits: tl.tensor, offsets: tl.tensor | None, classes: tl.tensor, count: tl.tensor
+) -> tl.tensor:
+    if offsets is not None:
+        logits += tl.load(offsets + classes, mask=classes < count, other=0.0)[None, :]
+    return logits
 
 
 @triton.jit
@@ -135,8 +150,9 @@ def _store_by_centre(
 #
 # Grid       (row tiles * class tiles,), one tile a program. Two programs share a multiprocessor,
 #            so that one's exponentials overlap the other's product.
-# Writes     partials (class tiles, FIELDS, padded): peak, total, and with three fields the spread.
-#            kept: exp(logit) if DIRECT, and else exp(logit - the tile's peak) * _HEADROOM.
+# Writes     partials (class tiles, FIELDS, padded): peak, total, any spread, and any raw best.
+#            kept: exp(logit) if DIRECT, and else exp(logit - the tile's peak) * _HEADROOM;
+#            times a bend's slope.
 # Traps      What DIRECT keeps may overflow; `gradient_kernel` writes those rows again.
 @triton.jit(do_not_specialize=["batch", "first_class", "count"])
 def score_kernel(
@@ -145,6 +161,8 @@ def score_kernel(
     inverses: tl.tensor | None,
     indices: tl.tensor | None,
     class_weight: tl.tensor | None,
+    offsets: tl.tensor | None,
+    terms: tl.tensor | None,
     table: tl.tensor | None,
     partials: tl.tensor,
     kept: tl.tensor | None,
@@ -154,6 +172,11 @@ def score_kernel(
     count: tl.tensor,
     STORED: tl.constexpr,
     DIRECT: tl.constexpr,
+    SMOOTHING: tl.constexpr,
+    RAW_BEST: tl.constexpr,
+    BEND: tl.constexpr,
+    POWER: tl.constexpr,
+    TRUE_SLOPE: tl.constexpr,
     FIELDS: tl.constexpr,
     LABELS: tl.constexpr,
     SUB_CENTERS: tl.constexpr,
@@ -170,16 +193,31 @@ def score_kernel(
         STORED, SUB_CENTERS, PITCH, BLOCK_B, BLOCK_C, BLOCK_D,
     )  # fmt: skip
     fields = partials + tile.to(tl.int64) * FIELDS * padded + rows
-    if FIELDS == 3:
+    hidden = _hidden(indices, rows, classes, batch, first_class, count, LABELS)
+    if RAW_BEST:
+        best = tl.max(tl.where(hidden, NO_RIVAL, logits), axis=1)
+        tl.store(fields + (FIELDS - 1) * padded, best, mask=rows < padded)
+    if BEND:
+        logits, slope = bend_tile(logits, hidden, terms, rows, batch, BEND, POWER, TRUE_SLOPE)
+    logits = _plus_offsets(logits, offsets, classes, count)
+    if SMOOTHING:
         anchor = tl.load(table + ANCHOR * batch + rows, mask=rows < batch, other=0.0)
         above = (logits - anchor[:, None]) * _weights_of(class_weight, classes, count)[None, :]
         tl.store(fields + 2 * padded, tl.sum(above, axis=1), mask=rows < padded)
-    logits = _hide_labels(logits, indices, rows, classes, batch, first_class, count, LABELS)
-    peak = tl.maximum(tl.max(logits, axis=1), NO_RIVAL)
-    shifted = tl.exp(logits - peak[:, None])
+    logits = tl.where(hidden, float("-inf"), logits)
+    if BEND >= BINARY:
+        peak = tl.zeros((BLOCK_B,), tl.float32)
+        parts, shifted = softplus_and_sigmoid(logits)
+        tl.store(fields + 2 * padded, tl.sum(shifted, axis=1), mask=rows < padded)
+    else:
+        peak = tl.maximum(tl.max(logits, axis=1), NO_RIVAL)
+        shifted = tl.exp(logits - peak[:, None])
+        parts = shifted
     tl.store(fields, peak, mask=rows < padded)
-    tl.store(fields + padded, tl.sum(shifted, axis=1), mask=rows < padded)
+    tl.store(fields + padded, tl.sum(parts, axis=1), mask=rows < padded)
     if kept is not None:
+        if BEND:
+            shifted *= slope
         shifted *= tl.exp(peak)[:, None] if DIRECT else _HEADROOM
         _store_by_centre(
             kept, shifted, winner, inverses if DIRECT else None, row, tile * BLOCK_C, padded,
@@ -187,7 +225,7 @@ def score_kernel(
         )  # fmt: skip
 
 
-# Fold a run's partials into the table's peak, log-total and spread.
+# Fold a run's partials into the table's peak, best, log-total and spread.
 #
 # Grid       (row tiles,)
 # Traps      Unless `resume`, those rows of the table are not yet written.
@@ -199,6 +237,7 @@ def merge_kernel(
     padded: tl.tensor,
     tiles: tl.tensor,
     resume: tl.tensor,
+    RAW_BEST: tl.constexpr,
     FIELDS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_B: tl.constexpr,
@@ -209,6 +248,7 @@ def merge_kernel(
     peak = tl.load(table + PEAK * batch + rows, mask=earlier, other=NO_RIVAL)
     total = tl.exp(tl.load(table + LOG_TOTAL * batch + rows, mask=earlier, other=0.0))
     spread = tl.load(table + SPREAD * batch + rows, mask=earlier, other=0.0)
+    best = tl.load(table + BEST * batch + rows, mask=earlier, other=NO_RIVAL)
     for first in range(0, tiles, BLOCK_T):
         index = first + tl.arange(0, BLOCK_T)
         fields = partials + index.to(tl.int64)[:, None] * FIELDS * padded + rows[None, :]
@@ -219,11 +259,15 @@ def merge_kernel(
         total *= tl.exp(peak - higher)
         total += tl.sum(totals * tl.exp(peaks - higher[None, :]), axis=0)
         peak = higher
-        if FIELDS == 3:
+        if FIELDS - RAW_BEST == 3:
             spread += tl.sum(tl.load(fields + 2 * padded, mask=inside, other=0.0), axis=0)
+        if RAW_BEST:
+            peaks = tl.load(fields + (FIELDS - 1) * padded, mask=inside, other=NO_RIVAL)
+        best = tl.maximum(best, tl.max(peaks, axis=0))
     tl.debug_barrier()  # Other warps read what is overwritten here.
     tl.store(table + PEAK * batch + rows, peak, mask=present)
-    tl.store(table + LOG_TOTAL * batch + rows, tl.log(total), mask=present)
+    tl.store(table + LOG_TOTAL * batch + rows, tl.log(total + LEAST_TOTAL), mask=present)
+    tl.store(table + BEST * batch + rows, best, mask=present)
     tl.store(table + SPREAD * batch + rows, spread, mask=present)
 
 
@@ -244,6 +288,8 @@ def gradient_kernel(
     inverses: tl.tensor | None,
     indices: tl.tensor,
     class_weight: tl.tensor | None,
+    offsets: tl.tensor | None,
+    terms: tl.tensor | None,
     table: tl.tensor,
     partials: tl.tensor | None,
     out: tl.tensor,
@@ -259,6 +305,11 @@ def gradient_kernel(
     count: tl.tensor,
     STORED: tl.constexpr,
     DIRECT: tl.constexpr,
+    SMOOTHING: tl.constexpr,
+    RAW_BEST: tl.constexpr,
+    BEND: tl.constexpr,
+    POWER: tl.constexpr,
+    TRUE_SLOPE: tl.constexpr,
     FIELDS: tl.constexpr,
     LABELS: tl.constexpr,
     SUB_CENTERS: tl.constexpr,
@@ -302,13 +353,24 @@ def gradient_kernel(
             tile_peak = tl.load(fields, mask=present, other=0.0)
             values *= (tl.exp(tile_peak - shift) / _HEADROOM)[:, None]
         else:
-            values = _hide_labels(values, indices, rows, classes, batch, first_class, count, LABELS)
-            values = tl.exp(values - shift[:, None])
+            hidden = _hidden(indices, rows, classes, batch, first_class, count, LABELS)
+            if BEND:
+                values, slope = bend_tile(
+                    values, hidden, terms, rows, batch, BEND, POWER, TRUE_SLOPE
+                )
+            values = tl.where(hidden, float("-inf"), _plus_offsets(values, offsets, classes, count))
+            values = (
+                softplus_and_sigmoid(values)[1]
+                if BEND >= BINARY
+                else tl.exp(values - shift[:, None])
+            )
         if not DIRECT:
             values *= (of_total / factor)[:, None]
-        if FIELDS == 3:
+        if SMOOTHING:
             of_spread = tl.load(grad + SPREAD * batch + rows, mask=present, other=0.0) / factor
             values += of_spread[:, None] * _weights_of(class_weight, classes, count)[None, :]
+        if BEND:
+            values *= slope
         if STORED:
             tl.debug_barrier()  # `out` may be the source.
         _store_by_centre(out, values, winner, inverses, row, start, padded, count, SUB_CENTERS)

@@ -7,6 +7,7 @@ from largemargin.ops.rivals import contract
 
 PEAK = tl.constexpr(contract.PEAK)
 ANCHOR = tl.constexpr(contract.ANCHOR)
+BEST = tl.constexpr(contract.BEST)
 LOG_TOTAL = tl.constexpr(contract.LOG_TOTAL)
 SPREAD = tl.constexpr(contract.SPREAD)
 FEATURE_NORM = tl.constexpr(contract.FEATURE_NORM)

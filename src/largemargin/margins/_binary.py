@@ -1,0 +1,80 @@
+"""A margin without a softmax: SphereFace2."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from largemargin._checks import check_choice, check_number
+from largemargin.margins._base import Margin, Scale
+from largemargin.margins._target import Target
+
+_SCALE = 32.0
+
+
+@dataclass(frozen=True)
+class SphereFace2(Margin):
+    """Wen et al. 2022 (arXiv:2108.01513): one binary classifier for each class, and no softmax.
+
+    With ``g(c) = 2 ((c + 1) / 2)^t - 1`` and one learnt bias ``b``, the head's ``margin_bias``::
+
+        loss = balance * softplus(-(scale * u + b))
+               + (1 - balance) * sum(softplus(scale * u_j + b) for each rival j)
+
+    For ``kind="cos"``, ``u = g(cos(theta)) - m`` and ``u_j = g(cos(theta_j)) + m``. For ``"arc"``,
+    ``u = g(cos(min(theta + m, pi)))`` and ``u_j = g(cos(theta_j - m))``. With
+    ``detach_margin=True`` every ``u`` has the slope 1 in its cosine, as in the authors' code.
+
+    Args:
+        m: The margin, in radians for ``"arc"``.
+        scale: The paper's ``r``. ``"auto"`` is 32, whatever the number of classes.
+        t: The exponent of ``g``, at least 1.
+        balance: The label's share of the loss; the paper's lambda.
+        kind: ``"cos"`` (type C) or ``"arc"`` (type A).
+        rival_margin: Whether the rivals have the margin too.
+        initial_bias: The first ``b``. By default it has no gradient while all cosines are 0.
+    """
+
+    m: float = 0.2
+    scale: Scale = _SCALE
+    t: float = 3.0
+    balance: float = 0.7
+    kind: str = "cos"
+    rival_margin: bool = True
+    initial_bias: float | None = None
+
+    def __post_init__(self) -> None:
+        self.settle("scale", _SCALE if self.scale == "auto" else self.scale)
+        super().__post_init__()
+        check_choice("kind", self.kind, ("cos", "arc"))
+        self.settle("m", check_number("m", self.m, 0, math.pi / 2))
+        self.settle("t", check_number("t", self.t, 1, 16))
+        self.settle("balance", check_number("balance", self.balance, 1e-6, 1 - 1e-6))
+        if self.initial_bias is not None:
+            self.settle("initial_bias", check_number("initial_bias", self.initial_bias, -1e3, 1e3))
+
+    def apply(self, target: Target) -> Tensor:
+        """Return ``u``."""
+        cos, m = target.cos, target.size("m")
+        if self.kind == "arc":
+            cos, m = (target.angle + m).clamp_max(math.pi).cos(), 0.0
+        # Rounding may put a cosine below -1, where a fractional power is NaN.
+        return 2 * ((cos + 1) / 2).relu() ** self.t - (1 + m)
+
+    def first_bias(self, num_classes: int) -> float:
+        """Return the value that ``b`` starts at."""
+        if self.initial_bias is not None:
+            return self.initial_bias
+        m, scale = self.m * (self.warmup_start if self.has_warm_up else 1), float(self.scale)
+
+        def logit(m: float) -> float:
+            cos, added = (math.sin(m), 0.0) if self.kind == "arc" else (0.0, m)
+            return scale * (2 * ((cos + 1) / 2) ** self.t - 1 + added)
+
+        own, rival = logit(-m), logit(m if self.rival_margin else 0.0)
+        odds = self.balance / ((1 - self.balance) * (num_classes - 1))
+        root = math.hypot(1 - odds, 2 * math.sqrt(odds) * math.exp((own - rival) / 2))
+        # Two forms of one root of a quadratic, each where it does not cancel.
+        if odds > 1:
+            return math.log((odds - 1 + root) / 2) - own
+        return math.log(2 * odds / (1 - odds + root)) - rival
