@@ -41,9 +41,9 @@ def launch_everything(batch):
         (torch.float16, 128, ArcFace(), {}),
         (torch.float16, 101, ArcFace(), everything),
         (torch.float32, 192, LSoftmax(), {"bias": True}),
-        (torch.bfloat16, 64, ArcFace(), {"rivals": Curricular(), "label_smoothing": 0.1}),
-        (torch.bfloat16, 64, ArcFace(), {"rivals": InterTopK()}),
-        (torch.bfloat16, 64, SphereFace2(kind="arc", t=2.5), {}),
+        (torch.bfloat16, 128, ArcFace(), {"rivals": Curricular(), "label_smoothing": 0.1}),
+        (torch.bfloat16, 128, ArcFace(), {"rivals": InterTopK()}),
+        (torch.bfloat16, 128, SphereFace2(kind="arc", t=2.5), {}),
     ]:
         head = MarginHead(width, 1001, margin, backend="triton", memory_budget=2**22, **options)
         x, labels = torch.randn(batch, width, requires_grad=True), torch.randint(1001, (batch,))
