@@ -31,6 +31,8 @@ _FIGURES = {
 def measure(task: Task, root: Path, **options: Any) -> Result:
     """Train once, and return the figures as fractions, or the reason why training failed."""
     task.prepare(root)
+    options["margin"], _, rule = options["margin"].partition("+")
+    options["rivals"] = rule or None
     with tempfile.TemporaryDirectory() as run:
         start = time.process_time()
         try:
@@ -77,7 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
     add = parser.add_argument
     add("data", type=Path, help="the folder that holds the data sets")
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    add("--margins", nargs="+", default=["softmax", "lsoftmax"], metavar="NAME")
+    add("--margins", nargs="+", default=["softmax", "lsoftmax"], metavar="NAME[+RULE]")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
     add("--backbone", metavar="NAME", help="in place of each task's default")
     add("--log", type=Path, help="add each result to this file, and skip the runs that it holds")

@@ -5,10 +5,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from toy_data import QUICK_OPTIONS, write_features, write_images
 
-from largemargin import ArcFace, CosFace, InverseDecay, LSoftmax, SelfPaced, load_run
+from largemargin import (
+    ArcFace,
+    CosFace,
+    Curricular,
+    InterTopK,
+    InverseDecay,
+    LSoftmax,
+    SelfPaced,
+    SphereFace2,
+    load_run,
+)
 
 
 def contents(folder):
@@ -46,8 +58,58 @@ def test_options_reach_the_margin(succeed, images, tmp_path, options, margin):
 
 
 @pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ("--margin arcface --rivals Inter-Top-K:2", {"rivals": InterTopK(2, 0.06)}),
+        ("--margin cosface --rivals curricular", {"rivals": Curricular()}),
+        (
+            "--margin sphereface2 --margin-option warmup_delay=2",
+            {"margin": SphereFace2(warmup_delay=2)},
+        ),
+        ("--margin normface --learn-scale --bias", {"learn_scale": True, "has_bias": True}),
+    ],
+)
+def test_options_reach_the_head_and_a_resumed_run_is_an_unbroken_one(
+    succeed, images, tmp_path, options, settings
+):
+    command = ["train", images, *options.split(), "--steps", 6, "--out"]
+
+    succeed(*command, tmp_path / "whole")
+    succeed(*command, tmp_path / "broken", "--stop-after", 3)
+    succeed(*command, tmp_path / "broken", "--resume")
+
+    whole, broken = (load_run(tmp_path / name).head for name in ("whole", "broken"))
+    assert {name: getattr(broken, name) for name in settings} == settings
+    torch.testing.assert_close(broken.state_dict(), whole.state_dict())
+
+
+def test_logit_adjustment_follows_the_training_frequencies(succeed, tmp_path):
+    labels = np.repeat([0, 1], [30, 10])
+    x = np.random.default_rng(0).normal(labels[:, None], size=(40, 4))
+    np.savez(
+        tmp_path / "data.npz", x_train=x, y_train=labels, x_test=x[::9] + 1, y_test=labels[::9]
+    )
+
+    succeed(
+        "train",
+        tmp_path / "data.npz",
+        "--out",
+        tmp_path / "run",
+        "--logit-adjustment",
+        0.5,
+        "--steps",
+        2,
+    )
+
+    offsets = load_run(tmp_path / "run").head.class_offset
+    assert offsets.tolist() == pytest.approx([0.5 * math.log(0.75), 0.5 * math.log(0.25)])
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
+        ("--rivals hard", "rivals must be inter-top-k"),
+        ("--rivals mv", "rivals must go with a normalised margin"),
         ("--m 2.5", "m must be"),
         ("--m four", "m must be"),
         ("--margin arcfase", "must be one of softmax"),

@@ -128,7 +128,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         metavar="NAME",
         help="softmax, lsoftmax (default), sphereface, normface, cosface, arcface, combined, "
-        "adaface, magface or elasticface",
+        "adaface, magface, elasticface or sphereface2",
     )
     # torchrun takes --m for an abbreviation of its own options, even after the module's name.
     add("--m", "-m", type=_value, help="the margin's size (lsoftmax: 4); under torchrun write -m")
@@ -145,6 +145,20 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="KEY=VALUE",
         help="any other setting of the margin, such as warmup_steps=500; repeatable",
+    )
+    add(
+        "--rivals",
+        metavar="RULE",
+        help="a rule on the other classes' logits, for cosine margins: inter-top-k[:K[,PENALTY]], "
+        "filter[:THRESHOLD], mv[:T] or curricular[:MOMENTUM]",
+    )
+    add("--bias", action="store_true", help="learn a bias for each class")
+    add("--learn-scale", action="store_true", help="learn the scale, from its given value")
+    add(
+        "--logit-adjustment",
+        type=float,
+        metavar="TAU",
+        help="for uneven classes: 1 predicts rare ones as readily as common ones (default: 0)",
     )
     add("--sub-centers", type=int, metavar="K", help="weight rows for each class (default: 1)")
     add("--label-smoothing", type=float, metavar="F", help="default: 0")

@@ -97,6 +97,8 @@ def _check_unchanged(given: _Options, folder: RunFolder) -> None:
         classes = len(folder.class_names)
         saved["margin_options"] = complete_options(name, recorded, classes)
         given["margin_options"] = complete_options(name, recorded | asked, classes)
+    if "rivals" in given:
+        given["rivals"] = Settings(rivals=given["rivals"]).rivals
     check_repeated(folder, given, saved)
 
 

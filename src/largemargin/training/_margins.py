@@ -1,9 +1,9 @@
-"""Margins and lambda schedules, to and from the text of a command line or a run folder."""
+"""Margins, rules and lambda schedules, to and from the text of a command or a run folder."""
 
 from dataclasses import astuple, fields
 from typing import Any
 
-from largemargin import margins
+from largemargin import margins, rules
 from largemargin.annealing import InverseDecay, SelfPaced
 from largemargin.margins import Margin
 
@@ -17,6 +17,13 @@ _MARGINS: dict[str, type[Margin]] = {
     "adaface": margins.AdaFace,
     "magface": margins.MagFace,
     "elasticface": margins.ElasticFace,
+    "sphereface2": margins.SphereFace2,
+}
+_RULES: dict[str, type] = {
+    "inter-top-k": rules.InterTopK,
+    "filter": rules.InterClassFilter,
+    "mv": rules.MisclassifiedVectors,
+    "curricular": rules.Curricular,
 }
 _SCHEDULES: dict[str, type] = {"self-paced": SelfPaced, "inverse": InverseDecay}
 
@@ -47,6 +54,25 @@ def parse_anneal(text: str) -> float | InverseDecay | SelfPaced:
         ) from error
 
 
+def parse_rule(text: str) -> rules.Rule:
+    name, _, arguments = text.strip().lower().partition(":")
+    try:
+        numbers = [float(number) for number in arguments.split(",") if arguments]
+        return _RULES[name](*(int(n) if n.is_integer() else n for n in numbers))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            "rivals must be inter-top-k[:K[,PENALTY]], filter[:THRESHOLD], mv[:T] or "
+            f"curricular[:MOMENTUM], got {text!r} ({error})"
+        ) from error
+
+
+def complete_rule(text: str) -> str:
+    """Return the text with all of the rule's settings."""
+    rule = parse_rule(text)
+    name = next(name for name, kind in _RULES.items() if isinstance(rule, kind))
+    return f"{name}:{','.join(map(repr, astuple(rule)))}"
+
+
 def build_margin(name: str, options: dict[str, Any]) -> Margin:
     if name == "softmax":
         if options:
@@ -59,7 +85,7 @@ def build_margin(name: str, options: dict[str, Any]) -> Margin:
         raise ValueError(f"{name} has no setting {unknown[0]}. It has {', '.join(known)}.")
     if options.get("anneal") == "self-paced" and "scale" in known:
         # As by default: all of an additive margin, where `SelfPaced()` suits a multiplied angle.
-        options = {**options, "anneal": _MARGINS[name]().anneal}
+        options = {**options, "anneal": margins.ArcFace().anneal}
     elif "anneal" in options:
         options = {**options, "anneal": parse_anneal(str(options["anneal"]))}
     try:

@@ -27,7 +27,7 @@ from largemargin.optim import FusedAdamW, FusedSGD
 from largemargin.training._augment import augment
 from largemargin.training._inference import evaluating
 from largemargin.training._job import Batch, Job
-from largemargin.training._margins import build_margin
+from largemargin.training._margins import build_margin, parse_rule
 from largemargin.training._processes import rank, world_size
 from largemargin.training._settings import RESIDUAL_CNNS, Settings
 from largemargin.training._shards import is_sharded
@@ -55,6 +55,10 @@ def build_model(
             size,
             len(class_names),
             build_margin(settings.margin, settings.margin_options),
+            rivals=None if settings.rivals is None else parse_rule(settings.rivals),
+            bias=settings.bias,
+            learn_scale=settings.learn_scale,
+            class_offset=torch.zeros(len(class_names)) if settings.logit_adjustment else None,
             sub_centers=settings.sub_centers,
             label_smoothing=settings.label_smoothing,
             sample_rate=settings.sample_rate,
@@ -87,6 +91,10 @@ def _build_backbone(
 
 def initialize_from(model: Model, settings: Settings, train: Samples) -> None:
     """Set those parts of an untrained model that come from the training samples."""
+    if model.head.class_offset is not None:
+        counts = np.bincount(train.labels, minlength=model.head.num_classes).clip(1)
+        offsets = settings.logit_adjustment * np.log(counts / counts.sum())
+        model.head.class_offset.copy_(torch.from_numpy(offsets))
     _standardize(model, settings, train)
     if isinstance(model.backbone, ResidualNeck):
         _start_at_class_means(model, train)
@@ -199,6 +207,7 @@ def _build_optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
     for name, parameter in model.named_parameters():
         is_new = settings.pretrained and not name.startswith(trunk)
         decays = parameter.ndim > 1 or settings.optimizer == "nesterov"
+        decays = decays and name not in ("head.scale_logit", "head.margin_bias")
         key = (_NEW_LAYER_LR_MULT if is_new else 1, (settings.weight_decay or 0) * decays)
         groups.setdefault(key, []).append(parameter)
     parameters: list[dict[str, Any]] = [

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from largemargin.data import ImageFormat
+from largemargin.training._margins import complete_rule
 
 RESIDUAL_CNNS = ("residual-small", "residual")
 _FEATURE_BACKBONES = ("residual-mlp", "mlp", "linear")
@@ -18,7 +19,7 @@ _CHOICES = {
 }
 _LOWEST = {
     **dict.fromkeys(("embedding_size", "epochs", "steps", "sub_centers"), 1),
-    **dict.fromkeys(("seed", "split_seed", "weight_decay"), 0),
+    **dict.fromkeys(("seed", "split_seed", "weight_decay", "logit_adjustment"), 0),
     "batch_size": 2,  # Batch normalisation needs two rows.
 }
 
@@ -32,6 +33,12 @@ class Settings:
     Attributes:
         margin: ``softmax``, or the lower-case name of a margin such as ``lsoftmax``.
         margin_options: The margin's keyword arguments, with ``anneal`` written as text.
+        rivals: A rule on the rivals: ``inter-top-k``, ``filter``, ``mv`` or ``curricular``, with
+            any of its numbers after a colon.
+        bias: As in `MarginHead`.
+        learn_scale: As in `MarginHead`.
+        logit_adjustment: Add this times the logarithm of each class's frequency to its logit in
+            the loss, so that rare classes are predicted as readily as common ones.
         sub_centers: As in :class:`~largemargin.MarginHead`.
         label_smoothing: As in :class:`~largemargin.MarginHead`.
         sample_rate: As in :class:`~largemargin.MarginHead`.
@@ -80,11 +87,17 @@ class Settings:
     test_fraction: float | None = None
     split_seed: int = 0
     sharded: bool = False
+    rivals: str | None = None
+    bias: bool = False
+    learn_scale: bool = False
+    logit_adjustment: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("image_size", "lr_drops"):  # JSON returns tuples as lists.
             if isinstance(getattr(self, name), list):
                 object.__setattr__(self, name, tuple(getattr(self, name)))
+        if self.rivals is not None:
+            object.__setattr__(self, "rivals", complete_rule(self.rivals))
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
