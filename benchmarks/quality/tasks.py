@@ -96,6 +96,10 @@ TASKS = {
     "omniglot-small": Task(
         "made/omniglot-seen.npz", "made/omniglot-unseen.npz", make=_make_small_omniglot
     ),
-    "cifar-tenth": Task("made/cifar-tenth.npz", settings={"mirror": True}, make=_make_cifar_tenth),
+    "cifar-tenth": Task(
+        "made/cifar-tenth.npz",
+        settings={"mirror": True, "pretrained": False},
+        make=_make_cifar_tenth,
+    ),
     "banking77": Task("made/banking77.npz", make=_make_banking),
 }

@@ -29,7 +29,7 @@ def contents(folder):
 
 def test_run_folder_is_complete(run):
     assert set(contents(run)) == {
-        *("run.json", "metrics.csv", "summary.json", "features.png"),
+        *("run.json", "metrics.csv", "mistakes.html", "summary.json", "features.png"),
         *("checkpoint.safetensors", "weights.safetensors", "samples.safetensors"),
     }
     assert json.loads((run / "summary.json").read_text())["test_error"] == 0
@@ -127,7 +127,7 @@ def test_logit_adjustment_follows_the_training_frequencies(succeed, tmp_path):
         ("--augment flip", "augment must be one of"),
         ("--backbone mlp", "does not suit"),
         ("--backbone hf-hub:some/model", "backbone"),
-        ("--pretrained", "needs a timm model"),
+        ("--pretrained --backbone small", "needs a timm model"),
         ("--preset paper", "preset must be one of"),
         ("--device gpu", "cannot use the device gpu"),
         ("--weights a.caffemodel", "only to a Caffe solver"),
@@ -186,14 +186,6 @@ def test_resume_refuses_other_settings(fail, run, option):
 
 def test_solver_refuses_options_that_it_would_ignore(fail, tmp_path):
     assert "--lr does not apply" in fail("train", "solver.prototxt", "--out", tmp_path, "--lr", 1)
-
-
-def test_missing_vision_extra_gives_its_install_line(fail, images, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "timm", None)
-
-    line = fail("train", images, "--out", tmp_path, "--backbone", "resnet18")
-
-    assert 'pip install ".[vision]"' in line
 
 
 def run_python(code):

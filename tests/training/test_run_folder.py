@@ -93,7 +93,7 @@ def test_only_the_runs_own_temporary_files_are_swept(paused, run):
 
     resume(RunFolder.open(run))
 
-    assert set(contents(run)) == {*contents(paused), ".partial-notes.txt"}
+    assert set(contents(run)) == {*contents(paused), "mistakes.html", ".partial-notes.txt"}
 
 
 def test_a_run_without_its_digests_still_checks_its_data(features, run):

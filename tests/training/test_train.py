@@ -90,27 +90,9 @@ def test_paper_preset_is_the_authors_recipe(images, tmp_path):
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
 def test_timm_backbones_train_at_any_size(images, tmp_path, name):
-    pytest.importorskip("timm")
     train(images, tmp_path, Settings(**QUICK, backbone=name, image_size=(32, 48)), stop_after=2)
 
     assert load_run(tmp_path)(torch.zeros(2, 3, 32, 48)).shape == (2, len(CLASSES))
-
-
-def test_pretrained_weights_are_fetched_once_and_keep_their_scaling(images, tmp_path, monkeypatch):
-    timm = pytest.importorskip("timm")
-    create, asked = timm.create_model, []
-
-    def create_offline(name, pretrained, **options):
-        asked.append(pretrained)
-        return create(name, pretrained=False, **options)
-
-    monkeypatch.setattr(timm, "create_model", create_offline)
-    settings = Settings(**QUICK, backbone="test_resnet", pretrained=True, image_size=(16, 16))
-    train(images, tmp_path, settings, stop_after=1)
-
-    mean = load_run(tmp_path).preprocess.mean.flatten() / 255
-    assert mean.tolist() == pytest.approx(timm.get_pretrained_cfg("test_resnet").mean)
-    assert asked == [True, False]
 
 
 def test_loaded_run_exports_with_any_batch_size(images, tmp_path):

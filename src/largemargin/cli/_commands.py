@@ -12,11 +12,12 @@ import torch
 from largemargin import training
 from largemargin._files import refuse_existing
 from largemargin.cli._output import check_output, format_report, write_csv, write_npz
+from largemargin.cli._recognise import enroll, export, identify
 from largemargin.cli._score import evaluate_packed, is_packed, score
 from largemargin.cli._train import train
 from largemargin.data import Samples
 from largemargin.evaluation import compare_all_pairs
-from largemargin.models import Model
+from largemargin.models import Model, model_id
 from largemargin.plots import save_figure
 from largemargin.runs import load_run
 from largemargin.training import DEFAULT_FARS, MOST_PAIRED, PICTURES, RunFolder, labelled
@@ -79,7 +80,7 @@ def embed(
     if normalize:
         embeddings = torch.nn.functional.normalize(embeddings)
     if file.suffix.lower() == ".npz":
-        write_npz(file, samples, embeddings=embeddings.numpy())
+        write_npz(file, samples, embeddings=embeddings.numpy(), model=model_id(model))
     else:
         write_csv(file, samples, {f"e{i}": column for i, column in enumerate(embeddings.numpy().T)})
 
@@ -156,5 +157,6 @@ def _open(
 
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    command.__name__: command for command in (train, evaluate, predict, embed, score, plot)
+    command.__name__: command
+    for command in (train, evaluate, predict, embed, enroll, identify, export, score, plot)
 }

@@ -13,6 +13,7 @@ _DATA = (
     "'digits'; a folder with a subfolder for each class, or of IDX files or CIFAR batches; "
     "an LMDB; a list or CSV of paths and labels; or an .npz of features and labels"
 )
+_DEVICE = "cpu, cuda, cuda:1 and so on (default: a GPU if there is one)"
 _ANNEAL = (
     "a constant lambda, self-paced[:MINIMUM[,CAP]] or inverse:BASE,GAMMA,POWER[,MINIMUM[,START]]"
 )
@@ -73,6 +74,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_score(command("score", "score a list of trials by their embeddings: EER and minDCF"))
 
+    _add_enroll(command("enroll", "add classes and photos to a gallery, or drop them"))
+    _add_identify(command("identify", "write each photo's class in a gallery, if any, as CSV"))
+
+    add = command("export", "write a run's model as ONNX, with its preprocessing").add_argument
+    add("run", metavar="RUN", help="a run folder")
+    add("--out", metavar="FILE", required=True, help="an .onnx file")
+    add("--overwrite", action="store_true", help="replace FILE if it exists")
+
     add = _takes_run(command("plot", "draw a run, or a lambda schedule"), "auto", optional=True)
     add("--anneal", metavar="SCHEDULE", help=f"draw this instead of a run: {_ANNEAL}")
     add("--steps", type=int, metavar="N", help="the schedule's length (default: 10000)")
@@ -91,7 +100,7 @@ def _takes_run(parser: argparse.ArgumentParser, split: str, optional: bool = Fal
         choices=("auto", "train", "test", "all"),
         help=f"auto is DATA's test part, less what the run trained on (default: {split})",
     )
-    add("--device", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
+    add("--device", help=_DEVICE)
     return add
 
 
@@ -110,6 +119,36 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
     add("--json", dest="as_json", action="store_true", help="print JSON, with rates as fractions")
 
 
+def _add_enroll(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", nargs="?", help=f"{_DATA}. Without it, only count the gallery")
+    add("--gallery", required=True, help="the gallery's folder, which is made if it is not there")
+    add("--name", metavar="CLASS", help="the class of all of DATA, which may then be one photo")
+    add("--remove", nargs="+", action="extend", metavar="NAME", help="classes or photos to drop")
+    add("--device", help=_DEVICE)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--run", help="embed with this run, which a new gallery then keeps a copy of")
+    add("--backbone", metavar="NAME", help="or with a pretrained model (default: DINOv2-S)")
+
+
+def _add_identify(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("gallery", metavar="GALLERY", help="a folder that enroll made")
+    add("data", metavar="DATA", help="a photo, a folder of them, or any other data set")
+    add("--top", type=int, metavar="K", help="also list the K nearest enrolled photos")
+    add("--out", metavar="FILE", help="a .csv or .npz file (default: standard output)")
+    add("--overwrite", action="store_true", help="replace FILE if it exists")
+    add("--device", help=_DEVICE)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--false-alarms",
+        type=float,
+        metavar="F",
+        help="share of strangers that may get an answer (default: 0.05)",
+    )
+    add("--threshold", type=float, metavar="COSINE", help="or the lowest score that gets one")
+
+
 def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", nargs="?", help=f"{_DATA}; or a Caffe solver.prototxt")
@@ -118,6 +157,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue the run in RUN")
     add("--overwrite", action="store_true", help="replace the run in RUN")
     add = parser.add_argument
+    add("--from", dest="start_from", metavar="RUN", help="go on from this run, with DATA's classes")
     add("--stop-after", type=_count, metavar="N", help="pause after step N; --resume continues")
     add("--preset", help="an authors' recipe: paper-mnist, paper-cifar10 or paper-cifar10+")
     add("--seed", type=int, metavar="N", help="default: 0")
@@ -127,8 +167,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "--margin",
         type=str.lower,
         metavar="NAME",
-        help="softmax, lsoftmax (default), sphereface, normface, cosface, arcface, combined, "
-        "adaface, magface, elasticface or sphereface2",
+        help="softmax, lsoftmax (default), sphereface, normface, cosface (default on a pretrained "
+        "backbone), arcface, combined, adaface, magface, elasticface or sphereface2",
     )
     # torchrun takes --m for an abbreviation of its own options, even after the module's name.
     add("--m", "-m", type=_value, help="the margin's size (lsoftmax: 4); under torchrun write -m")
@@ -164,15 +204,28 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--label-smoothing", type=float, metavar="F", help="default: 0")
     add("--sample-rate", type=float, metavar="F", help="share of classes a step (default: 1)")
 
-    add = parser.add_argument_group("model").add_argument
+    model = parser.add_argument_group("model")
+    add = model.add_argument
     add(
         "--backbone",
         metavar="NAME",
-        help="for images: residual-small (default on a CPU), residual (on a GPU), small, "
-        "paper-mnist, paper-cifar10 or a timm model; for features: residual-mlp (default), mlp "
-        "or linear",
+        help="a timm model's name, hub repository or folder (default for photos: DINOv2-S); from "
+        "scratch: residual-small (default on a CPU), residual (on a GPU), small, paper-mnist or "
+        "paper-cifar10; for features: residual-mlp (default), mlp or linear",
     )
-    add("--pretrained", action="store_true", help="start from the timm model's published weights")
+    start = model.add_mutually_exclusive_group().add_argument
+    start(
+        "--pretrained",
+        action="store_true",
+        help="start from published weights, kept frozen (default for photos)",
+    )
+    start(
+        "--from-scratch",
+        dest="pretrained",
+        action="store_false",
+        help="start from random weights, and download nothing",
+    )
+    add("--fine-tune", action="store_true", help="then train the pretrained layers too")
     add("--image-size", type=_size, metavar="N|HxW", help="default: by the data or the timm model")
     add("--embedding-size", type=int, metavar="D", help="default: by the backbone")
 
@@ -184,7 +237,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--lr", "--learning-rate", type=float, metavar="F", help="the peak learning rate")
     add("--lr-drops", type=_steps, metavar="N,N", help="fall tenfold at these steps, not by cosine")
     add("--weight-decay", type=float, metavar="F")
-    add("--augment", metavar="KIND", help="none, shift, affine or warp (default); none mirrors")
+    add("--augment", metavar="KIND", help="none, shift, affine, warp or zoom; none mirrors")
     add("--mirror", action="store_true", help="also flip images; not for digits or letters")
 
     add = parser.add_argument_group("test data").add_argument
@@ -193,7 +246,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--split-seed", type=int, metavar="N", help="chooses what is held out (default: 0)")
 
     add = parser.add_argument_group("hardware").add_argument
-    add("--device", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)")
+    add("--device", help=_DEVICE)
     add(
         "--precision",
         metavar="DTYPE",

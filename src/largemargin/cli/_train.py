@@ -1,5 +1,6 @@
 """``largemargin train``: start or resume a run, from a data set or a Caffe solver."""
 
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -10,6 +11,7 @@ from largemargin import training
 from largemargin._extras import needs_extra
 from largemargin.training import (
     DESCRIPTION,
+    MISTAKES,
     PRESETS,
     RunFolder,
     Settings,
@@ -22,6 +24,8 @@ _Options = dict[str, Any]
 _SOLVER_ONLY = ("weights", "solver_data")
 _FOR_BOTH = ("seed", "steps", "image_size", "precision")
 _FOR_ANY_RUN = ("device", "stop_after")
+
+_log = logging.getLogger(__name__)
 
 
 def train(
@@ -39,13 +43,22 @@ def train(
     else:
         _refuse(set(options) & set(_SOLVER_ONLY), "applies only to a Caffe solver")
         how = _take(options, (*_FOR_ANY_RUN, "test_data", "workers"))
+        earlier = options.pop("start_from", None)
         given = _given_settings(options)
         if folder:
             _check_unchanged(given, folder)
+            if earlier is not None:
+                check_repeated(
+                    folder, {"start_from": str(Path(earlier).resolve())}, folder.settings
+                )
             summary = training.resume(folder, data, **how)
         else:
-            summary = training.train(str(data), out, Settings(**given), overwrite=overwrite, **how)
+            summary = training.train(
+                str(data), out, Settings(**given), start_from=earlier, overwrite=overwrite, **how
+            )
     if os.environ.get("RANK", "0") == "0":
+        if (page := Path(out, MISTAKES)).exists():
+            _log.info("Mistakes and doubtful labels are shown in %s", page)
         print(_describe(summary, out))
 
 
@@ -70,7 +83,8 @@ def _take(options: _Options, names: Iterable[str]) -> _Options:
 
 def _refuse(names: Iterable[str], reason: str) -> None:
     if name := min(names, default=None):
-        raise ValueError(f"--{name.removeprefix('solver_').replace('_', '-')} {reason}")
+        option = name.removeprefix("solver_").removeprefix("start_").replace("_", "-")
+        raise ValueError(f"--{option} {reason}")
 
 
 def _given_settings(options: _Options) -> _Options:

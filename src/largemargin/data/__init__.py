@@ -1,8 +1,11 @@
 """Reading labelled images and feature vectors, and splitting them into parts."""
 
 from largemargin.data._batches import load_batches, ordered_rows, shuffled_rows
+from largemargin.data._classes import respelled
+from largemargin.data._decoding import stored_digests
 from largemargin.data._images import ImageFormat, is_image_name, read_image, typical_format
 from largemargin.data._lmdb import read_lmdb
+from largemargin.data._npz import embedded_by
 from largemargin.data._paths import PathIndex
 from largemargin.data._records import describe_samples, find_change, trained_rows
 from largemargin.data._samples import UNLABELLED, Samples
@@ -20,6 +23,7 @@ __all__ = [
     "Table",
     "composed",
     "describe_samples",
+    "embedded_by",
     "find_change",
     "is_image_name",
     "load_batches",
@@ -31,8 +35,10 @@ __all__ = [
     "read_table",
     "read_text",
     "reload_splits",
+    "respelled",
     "shuffled_rows",
     "some_of",
+    "stored_digests",
     "trained_rows",
     "truth_of",
     "typical_format",

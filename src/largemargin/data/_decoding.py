@@ -81,7 +81,7 @@ def survey(inputs: np.ndarray, image_format: ImageFormat | None, *, clip: bool =
 
 
 def stored_digests(inputs: np.ndarray) -> np.ndarray:
-    """Return the first column of a survey's digests, which needs no decoding."""
+    """Return a ``uint64`` digest of each of `Samples.inputs` as it is stored, without decoding."""
     digests = _each(lambda row: _digest(load_stored(inputs[row])), len(inputs), "Reading", 1)
     return np.frombuffer(b"".join(digests), "<u8")
 

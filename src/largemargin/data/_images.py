@@ -54,6 +54,9 @@ class ImageFormat:
             ``(0, 4095)``. None means 16 bits for integers, and 0 to 1 for floats.
         plain: Whether to ignore colour profiles and make every transparent ground white, as the
             models of format version 1 expect.
+        crop: None stretches an image of another size. A number keeps its aspect ratio: it takes
+            the largest middle part of this format's shape, and of that this share of each side.
+        bicubic: Whether to scale with a bicubic filter, and not a bilinear one.
     """
 
     channels: int
@@ -61,6 +64,8 @@ class ImageFormat:
     width: int
     levels: tuple[float, float] | None = field(default=None, compare=False)
     plain: bool = field(default=False, compare=False)
+    crop: float | None = None
+    bicubic: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -114,7 +119,7 @@ def is_image_name(name: str) -> bool:
 
 
 def read_image(path: ImageSource, image_format: ImageFormat) -> np.ndarray:
-    """Decode an image file, upright and in sRGB, and stretch it to a format.
+    """Decode an image file, upright and in sRGB, and bring it to a format.
 
     Transparent parts become white, or black if the picture itself is nearly white. Values of more
     than 8 bits are scaled by the format's ``levels``.
@@ -303,6 +308,12 @@ def _conform(image: Image.Image, image_format: ImageFormat) -> np.ndarray:
     if image.mode != mode:
         image = image.convert(mode)
     if image.size != (width, height):
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        if image_format.crop:
+            scale = min(image.width / width, image.height / height) * image_format.crop
+            across, down = (max(1, round(side * scale)) for side in (width, height))
+            left, top = (image.width - across) // 2, (image.height - down) // 2
+            image = image.crop((left, top, left + across, top + down))
+        smoothing = Image.Resampling.BICUBIC if image_format.bicubic else Image.Resampling.BILINEAR
+        image = image.resize((width, height), smoothing)
     pixels = np.frombuffer(bytearray(image.tobytes()), np.uint8)
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)

@@ -16,6 +16,7 @@ from largemargin.data._text import some_of, words_of
 # In order of preference. The last are believed only beside labels.
 _INPUTS = ("features", "embeddings", "images", "x", "feats", "imgs", "inputs", "data")
 _LABELS = ("labels", "y", "label", "targets", "target")
+_MODEL = "model"
 _SPLITS = ("split", "splits", "subset", "set", "partition", "phase")
 
 
@@ -33,6 +34,14 @@ def read_npz(file: Path) -> Contents | None:
         raise ValueError(f"{file}: {error}{hint}") from error
 
 
+def embedded_by(data: str | Path) -> str | None:
+    """Return the `model_id` in an archive that ``largemargin embed`` wrote; else None."""
+    if Path(data).suffix.lower() != ".npz" or not zipfile.is_zipfile(data):
+        return None
+    with np.load(data, allow_pickle=False) as archive:
+        return str(archive[_MODEL]) if _MODEL in archive else None
+
+
 def _read_archive(archive: Mapping[str, np.ndarray]) -> Contents:
     roles: dict[str, dict[str, str]] = defaultdict(dict)  # By the words that name a part.
     for key in archive:
@@ -44,7 +53,7 @@ def _read_archive(archive: Mapping[str, np.ndarray]) -> Contents:
             if role in words and (not rest or is_part(rest)):
                 roles[rest][role] = key
                 break
-    found, used = defaultdict(list), {"names"}
+    found, used = defaultdict(list), {"names", _MODEL}
     for name, keys in roles.items():
         labels = next((keys[role] for role in _LABELS if role in keys), None)
         inputs = next((keys[r] for r in (_INPUTS if labels else _INPUTS[:4]) if r in keys), None)

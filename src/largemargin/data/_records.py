@@ -60,6 +60,12 @@ def among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.isin(digests[:, 0], others[:, 0]) | np.isin(digests[:, 1], others[:, 1])
 
 
+def seen_digests(record: Record) -> np.ndarray:
+    """Return the digests of all that a run was trained on, and the runs that it went on from."""
+    parts = (record[name] for name in ("train_digests", "earlier_digests") if name in record)
+    return np.concatenate(list(parts))
+
+
 def trained_rows(samples: Samples, record: Record | None) -> np.ndarray:
     """Return a mask of the samples that a run was trained on, by its `RunFolder.data`."""
     record = with_digests(record)
@@ -68,7 +74,7 @@ def trained_rows(samples: Samples, record: Record | None) -> np.ndarray:
 
 def untrained(samples: Samples, record: Record) -> tuple[Samples, np.ndarray]:
     """Return the samples that a run was not trained on, and a mask of the others."""
-    known = record["train_digests"]
+    known = seen_digests(record)
     trained = np.zeros(len(samples), dtype=bool)
     # Exact copies are found without decoding, which is worth a try only if a probe finds some.
     probe = samples.inputs[:: max(1, len(samples) // 64)]

@@ -15,7 +15,14 @@ from largemargin.data._format_1 import is_format_1, parts_of_run
 from largemargin.data._holding_out import hold_out
 from largemargin.data._images import ImageFormat
 from largemargin.data._parts import OTHER, TEST, VALIDATION
-from largemargin.data._records import among, describe_samples, find_change, untrained, with_digests
+from largemargin.data._records import (
+    among,
+    describe_samples,
+    find_change,
+    seen_digests,
+    untrained,
+    with_digests,
+)
 from largemargin.data._samples import UNLABELLED, Samples, checked_alike
 from largemargin.data._sources import locate, open_data
 from largemargin.data._text import some_of
@@ -55,6 +62,7 @@ def load_splits(
     test_fraction: float | None = None,
     split_seed: int = 0,
     choose_format: Callable[[Samples], ImageFormat | None] | None = None,
+    earlier: dict[str, Any] | None = None,
 ) -> Splits:
     """Open a data set, with its own test part or else a stratified one.
 
@@ -69,6 +77,8 @@ def load_splits(
         split_seed: Chooses the samples to hold out.
         choose_format: Given the samples, returns the format that the model will read them in, so
             that none is decoded twice. The default is their own, at most 64 pixels a side.
+        earlier: The `RunFolder.data` of a run to go on from. Nothing that it was trained on is
+            tested on.
     """
     if test_fraction is not None and not 0 <= test_fraction < 1:
         raise ValueError(f"test_fraction must be at least 0 and below 1, got {test_fraction}")
@@ -79,18 +89,21 @@ def load_splits(
     (train, *tests), image_format = checked_alike([train, *filter(None, [test])], image_format)
     digests = train.digests(image_format)
     _report_copies(train, digests[:, 1])
+    earlier = with_digests(earlier)
+    inherited = {"earlier_digests": seen_digests(earlier)} if earlier else {}
     if test is None:
         if test_fraction is None:
             test_fraction = min(_TEST_FRACTION, _MOST_HELD_OUT / len(train))
-        held = hold_out(train, digests[:, 1], test_fraction, split_seed)
+        held = _held_out(train, image_format, test_fraction, split_seed, inherited)
         train, tests = train.select(~held), [train.select(held)]
-    test = _without_copies(tests[0], train, image_format) if tests else None
+    test = _without_copies(tests[0], train, image_format, inherited) if tests else None
     record = {
         "path": locate(data),
         "test_path": None if test_data is None else locate(test_data),
         "test_fraction": test_fraction,
         "split_seed": split_seed,
         **describe_samples(train, test, image_format),
+        **inherited,
     }
     return _announced(Splits(train, test, record), origin)
 
@@ -116,10 +129,9 @@ def reload_splits(
         if (test is None) == (fraction is not None):
             train = train.checked(image_format)
             if test is None:
-                contents = train.digests(image_format)[:, 1]
-                held = hold_out(train, contents, fraction, record["split_seed"])
+                held = _held_out(train, image_format, fraction, record["split_seed"], record)
                 train, test = train.select(~held), train.select(held)
-            test = _without_copies(test.checked(image_format), train, image_format)
+            test = _without_copies(test.checked(image_format), train, image_format, record)
             if not (change := find_change(record, train, test)):
                 splits = _announced(Splits(train, test, record), origin)
     if splits is None:
@@ -240,7 +252,7 @@ def _reload_format_1(
     train, test = _in_training_classes(parts[0], test, data)
     image_format = record["read_as"]
     train = train.checked(image_format)
-    test = _without_copies(test.checked(image_format), train, image_format) if test else None
+    test = _without_copies(test.checked(image_format), train, image_format, {}) if test else None
     return _announced(Splits(train, test, record), "as before")
 
 
@@ -253,11 +265,37 @@ def _compared_format(samples: Samples) -> ImageFormat | None:
     return replace(natural, height=height, width=width)
 
 
+def _held_out(
+    samples: Samples,
+    image_format: ImageFormat | None,
+    fraction: float,
+    seed: int,
+    record: dict[str, Any],
+) -> np.ndarray:
+    """Return a mask of test samples, none of which an earlier run was trained on."""
+    digests = samples.digests(image_format)
+    held = hold_out(samples, digests[:, 1], fraction, seed)
+    if "earlier_digests" not in record:
+        return held
+    # Each class keeps its share, from among the samples that are still fresh.
+    fresh = ~among(digests, record["earlier_digests"])
+    order = np.lexsort((digests[:, 1], ~held, ~fresh, samples.labels))
+    labels = samples.labels[order]
+    place = np.arange(len(order)) - labels.searchsorted(labels)
+    chosen = order[fresh[order] & (place < np.bincount(samples.labels, held)[labels])]
+    contents, counts = np.unique(digests[:, 1], return_counts=True)
+    return np.isin(digests[:, 1], np.intersect1d(digests[chosen, 1], contents[counts == 1]))
+
+
 def _without_copies(
-    test: Samples, train: Samples, image_format: ImageFormat | None
+    test: Samples, train: Samples, image_format: ImageFormat | None, record: dict[str, Any]
 ) -> Samples | None:
     copies = among(test.digests(image_format), train.digests(image_format))
-    return test.without(copies, "Not testing on samples that are also in the training part") or None
+    test = test.without(copies, "Not testing on samples that are also in the training part")
+    if "earlier_digests" in record:
+        seen = among(test.digests(image_format), record["earlier_digests"])
+        test = test.without(seen, "Not testing on samples that the earlier run was trained on")
+    return test or None
 
 
 def _leaving_out(rest: Samples, trained: np.ndarray, data: str | Path) -> Samples:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from largemargin._extras import needs_extra
 from largemargin.data import ImageFormat
 
 
@@ -62,8 +61,7 @@ def perceptron(in_features: int, embedding_size: int, hidden: bool) -> nn.Sequen
 
 def timm_config(name: str) -> Any:
     """Return a timm model's input size, mean and deviation, without building it."""
-    with needs_extra("vision", f"the backbone {name!r} is not built in, and a timm model"):
-        import timm
+    import timm  # Slow to import.
 
     # Registered names only: `hf-hub:` would let a run folder choose what is downloaded.
     if not timm.is_model(name):

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from largemargin._files import replacing
 from largemargin.annealing import InverseDecay, SelfPaced
-from largemargin.evaluation import Roc
+from largemargin.evaluation import Roc, nearest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,7 +92,7 @@ def plot_roc(roc: Roc) -> "Figure":
 
 
 def plot_features(embeddings: Tensor, labels: Tensor, class_names: Sequence[str]) -> "Figure":
-    """Draw the embeddings of the ten commonest classes in the plane.
+    """Draw the embeddings of the ten classes that are hardest to tell apart, in the plane.
 
     Args:
         embeddings: ``(N, D)``. They are drawn as they are if ``D`` is 2. Otherwise t-SNE lays out
@@ -99,20 +100,25 @@ def plot_features(embeddings: Tensor, labels: Tensor, class_names: Sequence[str]
         labels: ``(N,)`` indices into ``class_names``.
         class_names: For the legend.
     """
-    classes, counts = labels[labels >= 0].unique(return_counts=True)
-    drawn = classes[counts.argsort(descending=True, stable=True)[:_MOST_CLASSES]].sort().values
+    classes, indices = labels[labels >= 0].unique(return_inverse=True)
+    drawn = classes[_hardest(embeddings[labels >= 0], indices)]
     rows = torch.isin(labels, drawn).nonzero()[:, 0]
     figure, (axes,) = _panels(1, width=6.4, height=5)
     if embeddings.shape[1] == 2:
         points, title = embeddings[rows].numpy(force=True), "Embeddings"
     else:
+        rows = rows[labels[rows].argsort(stable=True)]
         rows = rows[:: max(1, math.ceil(len(rows) / _MOST_PROJECTED))]
         points, title = _project(embeddings[rows]), f"t-SNE of {embeddings.shape[1]}-D embeddings"
         axes.set(xticks=[], yticks=[])
     size = min(30, max(2, 6000 / max(len(rows), 1)))
     groups = (points[(labels[rows] == index).numpy()] for index in drawn)
     dots = [axes.scatter(group[:, 0], group[:, 1], s=size, linewidths=0) for group in groups]
-    part = f", {len(drawn)} of {len(classes)} classes" if len(drawn) < len(classes) else ""
+    part = (
+        f",\nthe {len(drawn)} hardest of {len(classes):,} classes"
+        if len(drawn) < len(classes)
+        else ""
+    )
     axes.set_title(title + part)
     axes.set_aspect("equal", adjustable="datalim")
     legend = figure.legend(
@@ -153,6 +159,24 @@ def _draw_lambda(axes: "Axes", x: np.ndarray, lambdas: np.ndarray, label: str) -
 def _smoothed(values: np.ndarray) -> np.ndarray:
     """Average consecutive steps, down to a few hundred points."""
     return np.array([part.mean() for part in np.array_split(values, min(len(values), 200))])
+
+
+def _hardest(embeddings: Tensor, labels: Tensor) -> list[int]:
+    """Return the classes of the pairs that overlap most, given labels that leave none empty."""
+    sizes = labels.bincount()
+    if len(sizes) <= _MOST_CLASSES:
+        return list(range(len(sizes)))
+    units = F.normalize(embeddings.float().nan_to_num())
+    sums = units.new_zeros(len(sizes), units.shape[1]).index_add_(0, labels, units)
+    found = nearest(sums, sums, k=2).rows
+    rivals = found[:, 0].where(found[:, 0] != torch.arange(len(sums)), found[:, 1])
+    # How much nearer a class's samples are to the rest of it than to the nearest other class.
+    own = F.cosine_similarity(units, sums[labels] - units).where(sizes[labels] > 1, 1)
+    leads = own - F.cosine_similarity(units, sums[rivals[labels]])
+    gaps = leads.new_zeros(len(sizes)).index_add_(0, labels, leads) / sizes
+    hardest = gaps.argsort(stable=True)[:_MOST_CLASSES]
+    pairs = torch.stack((hardest, rivals[hardest]), 1)
+    return list(dict.fromkeys(pairs.flatten().tolist()))[:_MOST_CLASSES]
 
 
 def _project(embeddings: Tensor) -> np.ndarray:

@@ -22,15 +22,18 @@ from largemargin.training._margins import parse_anneal
 from largemargin.training._processes import resolve_device
 from largemargin.training._run_folder import CHECKPOINT as CHECKPOINT
 from largemargin.training._run_folder import DESCRIPTION as DESCRIPTION
+from largemargin.training._run_folder import MISTAKES as MISTAKES
 from largemargin.training._run_folder import PICTURES as PICTURES
 from largemargin.training._run_folder import RunFolder
 from largemargin.training._run_folder import check_idle as check_idle
 from largemargin.training._run_folder import check_repeated as check_repeated
+from largemargin.training._saved import KIND as KIND
+from largemargin.training._saved import model_files as model_files
+from largemargin.training._saved import rebuild_model as rebuild_model
+from largemargin.training._saved import saved_settings as saved_settings
 from largemargin.training._settings import PRESETS, Settings
-from largemargin.training._train import KIND as KIND
-from largemargin.training._train import rebuild_model as rebuild_model
+from largemargin.training._start import write_untrained_run as write_untrained_run
 from largemargin.training._train import resume, train
-from largemargin.training._train import saved_settings as saved_settings
 
 __all__ = [
     "PRESETS",

@@ -14,7 +14,8 @@ from largemargin._progress import progress
 from largemargin.data import UNLABELLED, Samples, load_batches, ordered_rows, trained_rows
 from largemargin.evaluation import compare_all_pairs, read_pairs, verify_pairs
 from largemargin.head import Prediction
-from largemargin.models import Model
+from largemargin.models import Model, PretrainedModel
+from largemargin.training._features import trunk_features
 
 DEFAULT_FARS = (1e-2, 1e-3, 1e-4)
 MOST_PAIRED = 200_000
@@ -55,6 +56,11 @@ def score_batches(model: Model, batches: Iterable[tuple[Tensor, Tensor]]) -> dic
 def embed(model: Model, samples: Samples) -> Tensor:
     """Return the embeddings ``(N, D)`` of samples, on the CPU and not normalised."""
     weight = model.head.weight
+    if isinstance(model, PretrainedModel):
+        features = trunk_features(model, samples, keep=False)
+        with evaluating(model):
+            blocks = features.split(_ROWS_PREDICTED)
+            return torch.cat([model.embed(block.to(weight)).float().cpu() for block in blocks])
     embeddings = torch.empty(len(samples), model.head.in_features)
     rows = ordered_rows(len(samples), model.image_format)
     with evaluating(model), progress("Embedding", len(samples)) as bar:

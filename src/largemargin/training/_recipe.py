@@ -1,7 +1,7 @@
 """The model, optimiser and batches that a run's settings stand for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,11 @@ from largemargin.data import ImageFormat, Samples, load_batches, ordered_rows, s
 from largemargin.head import MarginHead
 from largemargin.models import (
     Model,
+    PretrainedModel,
+    Published,
     ResidualNeck,
     Standardize,
+    build_trunk,
     paper_cnn,
     perceptron,
     residual_cnn,
@@ -46,15 +49,12 @@ def build_model(
     settings: Settings, inputs: ImageFormat | int, class_names: list[str], *, download: bool = False
 ) -> Model:
     """Return an untrained model for images of a format, or for this many features."""
-    size = settings.embedding_size
-    assert size is not None
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
-        backbone = _build_backbone(settings, inputs, size, download)
-        head = MarginHead(
-            size,
+
+    def make_head(size: int) -> MarginHead:
+        return MarginHead(
+            settings.embedding_size or size,
             len(class_names),
-            build_margin(settings.margin, settings.margin_options),
+            build_margin(str(settings.margin), settings.margin_options),
             rivals=None if settings.rivals is None else parse_rule(settings.rivals),
             bias=settings.bias,
             learn_scale=settings.learn_scale,
@@ -63,6 +63,15 @@ def build_model(
             label_smoothing=settings.label_smoothing,
             sample_rate=settings.sample_rate,
         )
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        if settings.architecture:
+            assert isinstance(inputs, ImageFormat)
+            return _pretrained_model(settings, inputs, class_names, make_head, download)
+        size = settings.embedding_size
+        assert size is not None
+        backbone, head = _build_backbone(settings, inputs, size, download), make_head(size)
     for layer in backbone.modules():
         if isinstance(layer, nn.Conv2d):
             layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
@@ -70,6 +79,27 @@ def build_model(
     return Model(
         Standardize(inputs), backbone, head, class_names=class_names, image_format=image_format
     )
+
+
+def _pretrained_model(
+    settings: Settings,
+    image_format: ImageFormat,
+    class_names: list[str],
+    make_head: Callable[[int], MarginHead],
+    download: bool,
+) -> PretrainedModel:
+    architecture = settings.architecture
+    assert architecture is not None
+    published = Published.find(str(settings.backbone)) if download else None
+    trunk = published.fetch(image_format) if published else build_trunk(architecture)
+    model = PretrainedModel(
+        trunk, architecture, make_head, class_names=class_names, image_format=image_format
+    )
+    if published:
+        assert isinstance(model.preprocess, Standardize)
+        mean, std = (255 * torch.tensor(published.config[name]) for name in ("mean", "std"))
+        model.preprocess.set_statistics(mean.expand(3), std.expand(3))
+    return model
 
 
 def _build_backbone(
@@ -81,7 +111,7 @@ def _build_backbone(
             return ResidualNeck(inputs, size)
         return perceptron(inputs, size, hidden=name == "mlp")
     if settings.uses_timm:
-        return timm_net(name, inputs, size, pretrained=settings.pretrained and download)
+        return timm_net(name, inputs, size, pretrained=bool(settings.pretrained) and download)
     if name in RESIDUAL_CNNS:
         return residual_cnn(inputs, size, small=name == "residual-small")
     if name in _PAPER_DEPTHS:
@@ -90,28 +120,38 @@ def _build_backbone(
 
 
 def initialize_from(model: Model, settings: Settings, train: Samples) -> None:
-    """Set those parts of an untrained model that come from the training samples."""
-    if model.head.class_offset is not None:
-        counts = np.bincount(train.labels, minlength=model.head.num_classes).clip(1)
-        offsets = settings.logit_adjustment * np.log(counts / counts.sum())
-        model.head.class_offset.copy_(torch.from_numpy(offsets))
+    """Set those parts of an untrained model that come from the training samples.
+
+    For a pretrained model, the samples hold its trunk's features.
+    """
+    set_class_offsets(model, settings, train)
+    if isinstance(model, PretrainedModel):
+        model.whiten.fit(torch.from_numpy(train.inputs), torch.from_numpy(train.labels))
+        _start_at_class_means(model, train)
+        return
     _standardize(model, settings, train)
     if isinstance(model.backbone, ResidualNeck):
         _start_at_class_means(model, train)
 
 
+def set_class_offsets(model: Model, settings: Settings, train: Samples) -> None:
+    if model.head.class_offset is not None:
+        counts = np.bincount(train.labels, minlength=model.head.num_classes).clip(1)
+        offsets = settings.logit_adjustment * np.log(counts / counts.sum())
+        model.head.class_offset.copy_(torch.from_numpy(offsets))
+
+
 def _start_at_class_means(model: Model, train: Samples) -> None:
     head, labels = model.head, torch.from_numpy(train.labels)
+    assert isinstance(head, MarginHead)
     features = torch.from_numpy(train.inputs)
     sums = features.new_zeros(head.num_classes, features.shape[1]).index_add_(0, labels, features)
     with evaluating(model):
         # The untrained neck is affine, so it maps a class's mean to the mean of its embeddings.
-        means = model.embed(sums / labels.bincount()[:, None])
-        directions = F.normalize(means).repeat_interleave(head.sub_centers, dim=0)
-        # A little of the random start tells sub-centres apart, and classes with the same mean.
-        directions = F.normalize(directions + 0.05 * F.normalize(head.weight))
+        means = model.embed((sums / labels.bincount()[:, None]).to(head.weight.device))
         length = 1 if head.margin.normalize_weight else _FIRST_LOGIT / math.sqrt(head.in_features)
-        head.weight.copy_(length * directions)
+        head.weight.copy_(length * F.normalize(head.weight))
+        head.init_from_means(means, torch.arange(head.num_classes, device=means.device))
 
 
 def _standardize(model: Model, settings: Settings, train: Samples) -> None:
@@ -139,7 +179,8 @@ def build_job(
     workers: int | None,
 ) -> Job:
     """Return the job that trains ``model`` by fully resolved settings."""
-    steps, batch_size, image_format = settings.steps, settings.batch_size, model.image_format
+    steps, batch_size = settings.steps, settings.batch_size
+    image_format = None if train.inputs.ndim == 2 else model.image_format
     assert steps is not None
     assert batch_size is not None
     batch_size = min(batch_size, len(train))
@@ -156,10 +197,6 @@ def build_job(
             objective.kind = _augmentation(settings, step)
             yield batch
 
-    def test_batches() -> Iterator[Batch]:
-        assert test is not None
-        return load_batches(test, image_format, ordered_rows(len(test), image_format), workers)
-
     return Job(
         model,
         _build_optimizer(model.to(device), settings),
@@ -167,7 +204,7 @@ def build_job(
         batches,
         partial(_learning_rate, settings),
         objective=objective,
-        test_batches=test_batches if test else None,
+        test_batches=partial(test_batches, test, image_format, workers) if test else None,
         test_interval=max(math.ceil(steps / _TESTS_A_RUN), min(len(train) // batch_size, 1000)),
         seed=settings.seed,
         device=device,
@@ -175,10 +212,26 @@ def build_job(
     )
 
 
+def test_batches(
+    test: Samples, image_format: ImageFormat | None, workers: int | None
+) -> Iterator[Batch]:
+    """Yield every sample once, mixed, as the picture of the features shows the first batches."""
+    mixed = np.random.RandomState(0).permutation(len(test))
+    rows = [mixed[batch] for batch in ordered_rows(len(test), image_format)]
+    return load_batches(test, image_format, rows, workers)
+
+
 class _Augmented(nn.Module):
     def __init__(self, model: Model, settings: Settings) -> None:
         super().__init__()
         self.model, self.kind, self.mirror = model, str(settings.augment), settings.mirror
+        self.fine_tunes = settings.fine_tune
+
+    def train(self, mode: bool = True) -> "_Augmented":
+        super().train(mode)
+        if self.fine_tunes:  # Small batches would spoil the statistics of the frozen solution.
+            self.model.backbone.eval()
+        return self
 
     def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self.model(augment(inputs, self.kind, self.mirror), labels)
@@ -201,14 +254,29 @@ def _learning_rate(settings: Settings, step: int) -> float:
     return settings.lr * min(warmup, (1 + math.cos(math.pi * step / settings.steps)) / 2)
 
 
+def _relative_rates(model: Model, settings: Settings) -> dict[Tensor, float]:
+    """Return the multiples of the rate at which pretrained layers and new ones are trained."""
+    if not settings.pretrained or settings.frozen:
+        return {}
+    rates: dict[Tensor, float] = dict.fromkeys(model.parameters(), _NEW_LAYER_LR_MULT)
+    trunk = next(model.backbone.children())
+    layers = list(trunk.parameters())
+    if not settings.fine_tune:  # A run of format version 1, which had no frozen stage.
+        return rates | dict.fromkeys(layers, 1)
+    # Early layers know what all images share, so each quarter of the trunk moves half as fast as
+    # the next. Parameters that lie outside any layer, such as positions, come first.
+    return rates | {p: 0.5 ** (3 - 4 * i // len(layers)) for i, p in enumerate(layers)}
+
+
 def _build_optimizer(model: Model, settings: Settings) -> torch.optim.Optimizer:
-    trunk = "backbone.0."  # A timm model, before the projection.
+    rates = _relative_rates(model, settings)
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for name, parameter in model.named_parameters():
-        is_new = settings.pretrained and not name.startswith(trunk)
+        if not parameter.requires_grad:
+            continue
         decays = parameter.ndim > 1 or settings.optimizer == "nesterov"
         decays = decays and name not in ("head.scale_logit", "head.margin_bias")
-        key = (_NEW_LAYER_LR_MULT if is_new else 1, (settings.weight_decay or 0) * decays)
+        key = (rates.get(parameter, 1), (settings.weight_decay or 0) * decays)
         groups.setdefault(key, []).append(parameter)
     parameters: list[dict[str, Any]] = [
         {"params": members, "lr_mult": lr_mult, "weight_decay": decay}

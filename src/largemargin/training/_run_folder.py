@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from largemargin._files import PARTIAL, replacing, sweep, write_json
+from largemargin._lock import LOCK, locked
 from largemargin.data import ImageFormat
 from largemargin.models import Model
-from largemargin.training._lock import LOCK, locked
 from largemargin.training._processes import on_first_process
 
 FORMAT_VERSION = 2
@@ -27,8 +27,12 @@ CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "weights.safetensors"
 SUMMARY = "summary.json"
 SAMPLES = "samples.safetensors"
+MISTAKES = "mistakes.html"
 PICTURES = {name: f"{name}.png" for name in ("features", "curves", "angles", "roc")}
-_RESULTS = (CHECKPOINT, WEIGHTS, SUMMARY, METRICS, SAMPLES, *PICTURES.values())
+_RESULTS = (CHECKPOINT, WEIGHTS, SUMMARY, METRICS, SAMPLES, MISTAKES, *PICTURES.values())
+_BUSY = (
+    "is in use by a command that is still training. Stop that one first, or choose another folder."
+)
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ class RunFolder:
 def check_idle(path: str | Path) -> None:
     """Raise FileExistsError if a command is training in a folder, before any long work."""
     if (Path(path) / LOCK).is_file():
-        with locked(Path(path)):
+        with locked(Path(path), _BUSY):
             pass
 
 
@@ -160,7 +164,7 @@ def writing(folder: RunFolder) -> Iterator[None]:
     """Keep other commands out of a run's folder for the length of the block."""
 
     def enter() -> None:
-        stack.enter_context(locked(folder.path))
+        stack.enter_context(locked(folder.path, _BUSY))
         # Loading the data took a while, in which another command may have come and gone.
         if is_planned(folder):
             _check_replaceable(folder.path, folder._overwrite[0])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ import torch
 from largemargin.data import ImageFormat
 from largemargin.training._margins import complete_rule
 
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 RESIDUAL_CNNS = ("residual-small", "residual")
 _FEATURE_BACKBONES = ("residual-mlp", "mlp", "linear")
 _OWN_BACKBONES = (*RESIDUAL_CNNS, "small", "paper-mnist", "paper-cifar10", *_FEATURE_BACKBONES)
 _CHOICES = {
-    "augment": ("none", "shift", "affine", "warp"),
+    "augment": ("none", "shift", "affine", "warp", "zoom"),
     "optimizer": ("nesterov", "sgd", "adamw"),
     "precision": ("float32", "bfloat16", "float16"),
 }
@@ -32,6 +34,7 @@ class Settings:
 
     Attributes:
         margin: ``softmax``, or the lower-case name of a margin such as ``lsoftmax``.
+            That is the default, except on a pretrained backbone, where it is ``cosface``.
         margin_options: The margin's keyword arguments, with ``anneal`` written as text.
         rivals: A rule on the rivals: ``inter-top-k``, ``filter``, ``mv`` or ``curricular``, with
             any of its numbers after a colon.
@@ -43,10 +46,11 @@ class Settings:
         label_smoothing: As in :class:`~largemargin.MarginHead`.
         sample_rate: As in :class:`~largemargin.MarginHead`.
         backbone: For images, ``residual-small``, ``residual``, ``small``, ``paper-mnist``,
-            ``paper-cifar10`` or the name of a timm model. For feature vectors, ``residual-mlp``,
-            ``mlp`` or ``linear``.
-        pretrained: Whether a timm model starts from its published weights.
-        image_size: ``(height, width)`` that images are stretched to.
+            ``paper-cifar10``, or a timm model: its name, its repository on the Hugging Face Hub
+            or its folder. For feature vectors, ``residual-mlp``, ``mlp`` or ``linear``.
+        pretrained: Whether a timm model starts from its published weights, which stay frozen.
+            By default photos do, and so does a ``backbone`` that names weights.
+        image_size: ``(height, width)`` that images are brought to.
         embedding_size: The number of features that reach the head.
         epochs: Passes over the training samples. Give this or ``steps``.
         steps: Optimiser steps in all.
@@ -55,22 +59,25 @@ class Settings:
         lr: The peak learning rate.
         lr_drops: Steps after which the rate falls tenfold. Empty: warm up, then cosine decay.
         weight_decay: ``sgd`` and ``adamw`` spare biases and normalisation; ``nesterov`` does not.
-        augment: ``none``, ``shift``, ``affine`` or ``warp``. None of them mirrors.
+        augment: ``none``, ``shift``, ``affine``, ``warp`` or, for a frozen backbone, ``zoom``.
+            None of them mirrors.
         mirror: Whether to flip half of the images left to right.
         precision: ``float32``, or autocast to ``bfloat16`` or ``float16``.
         seed: Seeds the weights, the order of samples and the augmentation.
         test_fraction: As in :func:`load_splits`.
         split_seed: As in :func:`load_splits`.
         sharded: Whether ``torchrun``'s processes each hold a part of the head.
+        fine_tune: Whether to go on from the frozen solution, and train the pretrained layers too.
+        architecture: Filled in by `train`: how to rebuild a pretrained trunk without its source.
     """
 
-    margin: str = "lsoftmax"
+    margin: str | None = None
     margin_options: dict[str, Any] = field(default_factory=dict)
     sub_centers: int = 1
     label_smoothing: float = 0.0
     sample_rate: float = 1.0
     backbone: str | None = None
-    pretrained: bool = False
+    pretrained: bool | None = None
     image_size: tuple[int, int] | None = None
     embedding_size: int | None = None
     epochs: int | None = None
@@ -91,6 +98,8 @@ class Settings:
     bias: bool = False
     learn_scale: bool = False
     logit_adjustment: float = 0.0
+    fine_tune: bool = False
+    architecture: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name in ("image_size", "lr_drops"):  # JSON returns tuples as lists.
@@ -108,13 +117,20 @@ class Settings:
             raise ValueError(f"lr must be positive, got {self.lr}")
         if self.image_size is not None and not all(4 <= side <= 4096 for side in self.image_size):
             raise ValueError(f"image_size must be from 4 to 4096 a side, got {self.image_size}")
-        if self.pretrained and not self.uses_timm:
+        if self.fine_tune and self.pretrained is False:
+            raise ValueError("fine_tune needs pretrained weights, so it cannot start from scratch")
+        if (self.pretrained or self.fine_tune) and self.backbone in _OWN_BACKBONES:
             raise ValueError("pretrained needs a timm model as the backbone, such as resnet18")
 
     @property
     def uses_timm(self) -> bool:
         """Whether the backbone is one of timm's."""
         return self.backbone not in (None, *_OWN_BACKBONES)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether only what follows a pretrained trunk is trained."""
+        return self.architecture is not None and not self.fine_tune
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """Return a copy in which those of the named fields that are None have these values."""
@@ -152,7 +168,10 @@ def resolve_inputs(
     settings: Settings, natural: ImageFormat | None, device: torch.device
 ) -> Settings:
     """Choose the backbone and what concerns its input. ``natural`` is None for features."""
+    settings = settings.with_defaults(pretrained=settings.uses_timm and _names_weights(settings))
     cnn = "residual-small" if device.type == "cpu" else "residual"
+    if settings.pretrained:
+        settings = settings.with_defaults(backbone=DEFAULT_BACKBONE)
     settings = settings.with_defaults(backbone=cnn if natural else "residual-mlp")
     if (settings.backbone in _FEATURE_BACKBONES) != (natural is None):
         held = "images" if natural else "feature vectors; use residual-mlp, mlp or linear"
@@ -161,16 +180,27 @@ def resolve_inputs(
         if settings.image_size or settings.mirror or settings.augment not in (None, "none"):
             raise ValueError("image_size, augment and mirror do not apply to feature vectors")
         return settings.with_defaults(augment="none")
+    frozen = settings.pretrained and not settings.fine_tune
+    if settings.augment == "zoom" and not frozen:
+        raise ValueError("the augmentation zoom applies only to a frozen, pretrained backbone")
     if settings.uses_timm:
-        return settings.with_defaults(augment="affine")
+        return settings if frozen else settings.with_defaults(augment="affine")
     longest = max(natural.height, natural.width)
     factor = min(max(longest, 16), 64) / longest
     height, width = (max(4, round(side * factor)) for side in (natural.height, natural.width))
     return settings.with_defaults(image_size=(height, width), augment="warp")
 
 
+def _names_weights(settings: Settings) -> bool:
+    """Whether the backbone has a tag, as ``resnet18.a1_in1k``, or is a repository or a folder."""
+    name = str(settings.backbone)
+    return not set(name).isdisjoint("./:") or Path(name, "config.json").is_file()
+
+
 def resolve_embedding(settings: Settings, inputs: ImageFormat | int) -> Settings:
     """Choose the embedding's size, for images of a format or for this many features."""
+    if settings.architecture:
+        return settings  # The trunk's width, which shows once it is built.
     if settings.backbone == "residual-mlp" and isinstance(inputs, int) and 128 <= inputs <= 4096:
         size = inputs  # The neck can then start as the identity.
     elif settings.backbone in (*RESIDUAL_CNNS, "residual-mlp"):
@@ -180,27 +210,31 @@ def resolve_embedding(settings: Settings, inputs: ImageFormat | int) -> Settings
     return settings.with_defaults(embedding_size=size)
 
 
-def resolve_schedule(settings: Settings, samples: int) -> Settings:
-    """Choose the length, optimiser and rates for this many training samples."""
+def resolve_schedule(settings: Settings, samples: int, goes_on: bool = False) -> Settings:
+    """Choose the length, optimiser and rates for this many training samples.
+
+    ``goes_on`` says that the model has been trained before, so that it needs a gentler rate.
+    """
     if settings.epochs is not None and settings.steps is not None:
         raise ValueError("give epochs or steps, not both")
-    batch_size = settings.batch_size or (
-        32 if settings.pretrained else 64 if samples < 10_000 else 128
-    )
+    tunes = bool(settings.pretrained) and not settings.frozen
+    batch_size = settings.batch_size or (16 if tunes else 64 if samples < 10_000 else 128)
     batches = max(1, samples // batch_size)
     steps = settings.steps
     if steps is None and settings.epochs is not None:
         steps = settings.epochs * batches
     elif steps is None and settings.pretrained:
-        steps = max(10 * batches, 100)
+        steps = max(5 * batches, 50) if tunes else max(12 * batches, 300)
     elif steps is None:
         # Longer runs on little data fit its classes better, but embed unseen ones worse.
         steps = max(12 * batches, min(25 * batches, 3000), 500)
     settings = replace(settings, batch_size=batch_size, steps=steps).with_defaults(
-        optimizer="adamw" if settings.uses_timm else "nesterov"
+        optimizer="adamw" if settings.uses_timm and not settings.frozen else "nesterov"
     )
     if settings.optimizer == "adamw":
-        return settings.with_defaults(lr=3e-4 if settings.pretrained else 1e-3, weight_decay=0.05)
+        lr = 1e-5 if tunes else 2e-4 if goes_on else 1e-3
+        return settings.with_defaults(lr=lr, weight_decay=0.05)
     # Decay acts through lr * weight_decay * steps, so a short run needs more of it.
     decay = round(min(max(8 / steps, 5e-4), 5e-3), 5)
-    return settings.with_defaults(lr=0.01 if settings.pretrained else 0.1, weight_decay=decay)
+    lr = 1e-4 if tunes else 0.02 if settings.frozen or goes_on else 0.1
+    return settings.with_defaults(lr=lr, weight_decay=decay)

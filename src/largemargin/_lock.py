@@ -1,4 +1,4 @@
-"""One writer for a run folder. The system frees the lock when its process dies."""
+"""One writer for a folder. The system frees the lock when its process dies."""
 
 import errno
 import os
@@ -14,17 +14,17 @@ _HELD: set[Path] = set()
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer for the length of the block, and leave no trace of that."""
+def locked(folder: Path, busy: str) -> Iterator[None]:
+    """Be the folder's only writer for the length of the block, and leave no trace of that.
+
+    If it has one already, the error is the folder's name and then ``busy``.
+    """
     file = folder.resolve() / LOCK
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = None if file in _HELD else _acquire(file)
     if descriptor is None:
-        raise FileExistsError(
-            f"{folder} is in use by a command that is still training. "
-            "Stop that one first, or choose another folder."
-        )
+        raise FileExistsError(f"{folder} {busy}")
     _HELD.add(file)
     try:
         yield
