@@ -5,7 +5,17 @@ import random
 
 import torch
 
-from benchmarks import growth, inference, options, rules, sampling, sharded, softmax, training_step
+from benchmarks import (
+    fused,
+    growth,
+    inference,
+    options,
+    rules,
+    sampling,
+    sharded,
+    softmax,
+    training_step,
+)
 from benchmarks.report import describe_machine, write_to_docs
 from benchmarks.timing import ON_GPU
 
@@ -17,6 +27,8 @@ SECTIONS = {
     "inference": inference.run,
     "growth": growth.run,
     "softmax": softmax.run,
+    "fused": fused.run,
+    "fused-memory": fused.run_memory,
     "sampling": sampling.run,
     "sharded": sharded.run,
 }

@@ -32,10 +32,6 @@ def ratio(numerator: float, denominator: float) -> str:
     return f"{numerator / denominator:.2f}x"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def describe_machine() -> str:
     if ON_GPU:
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}."

@@ -3,13 +3,14 @@
 import torch
 
 from benchmarks import peers
-from benchmarks.report import Result, ratio, table, verdict
+from benchmarks.report import Result, ratio, table
 from benchmarks.timing import DEVICE, Run, autocast, median_ms
 from benchmarks.work import Shape, batch_for, head_for
 from largemargin.optim import SparseAdamW, SparseSGD
 
 SHAPE = Shape(256, 128, 1_000_000)
 RATE = 0.1
+TARGETS = {"Rate 1": 6, "Hand-written": 2}
 OPTIMIZERS = {
     "SGD with momentum": (SparseSGD, torch.optim.SGD, {"momentum": 0.9, "weight_decay": 5e-4}),
     "AdamW": (SparseAdamW, torch.optim.AdamW, {}),
@@ -17,11 +18,19 @@ OPTIMIZERS = {
 
 
 def run() -> Result:
-    rows = [_row(name) for name in OPTIMIZERS]
-    return Result(f"ArcFace at B, D, C = {SHAPE}, in milliseconds.\n\n{table(rows)}")
+    rows, misses = [], []
+    for name in OPTIMIZERS:
+        ms = _times(name)
+        ours, ratios = ms[f"Rate {RATE}"], {}
+        for other, target in TARGETS.items():
+            ratios[f"{other} / ours"] = ratio(ms[other], ours)
+            if ms[other] < target * ours:
+                misses.append(f"{name}: {target}x over {other}")
+        rows.append({"Optimiser": name, **ms, **ratios})
+    return Result(f"ArcFace at B, D, C = {SHAPE}, in milliseconds.\n\n{table(rows)}", misses=misses)
 
 
-def _row(name: str) -> dict[str, object]:
+def _times(name: str) -> dict[str, float]:
     (sparse, dense, settings), margin = OPTIMIZERS[name], peers.MARGINS["ArcFace"]
     x, labels = batch_for(SHAPE)
     sampled = head_for(SHAPE, margin, sample_rate=RATE, sparse=True)
@@ -44,7 +53,7 @@ def _row(name: str) -> dict[str, object]:
 
     # PyTorch's optimisers get their fastest form.
     fused = {"lr": 1e-3, "fused": True, **settings}
-    ms = median_ms(
+    return median_ms(
         {
             f"Rate {RATE}": training(
                 lambda: sampled(x, labels), sparse([sampled.weight], 1e-3, **settings)
@@ -53,11 +62,3 @@ def _row(name: str) -> dict[str, object]:
             "Hand-written": training(partial_fc, dense([weight], **fused)),
         }
     )
-    ours, everything, hand = ms.values()
-    return {
-        "Optimiser": name,
-        **ms,
-        "Rate 1 / ours": ratio(everything, ours),
-        "Hand-written / ours": ratio(hand, ours),
-        "Targets (6x, 2x)": verdict(everything >= 6 * ours and hand >= 2 * ours),
-    }

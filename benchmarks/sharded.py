@@ -51,7 +51,7 @@ def _train(rank: int, size: int, store: str, results: mp.SimpleQueue) -> None:
 
     def train() -> None:
         options = {"sample_rate": RATE, "sparse": True, "device": DEVICE}
-        head = ShardedMarginHead(SHAPE.width, SHAPE.classes, ArcFace(), **options)
+        head = ShardedMarginHead(SHAPE.width, SHAPE.classes, ArcFace(scale=64), **options)
         optimizer = SparseSGD(head.parameters(), lr=0.5, momentum=0.9)
 
         def step() -> None:
