@@ -1,15 +1,15 @@
 """A whole step with its update, by our fused optimisers and by PyTorch's: time and memory."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.report import Result, ratio, table
-from benchmarks.timing import DTYPE, ON_GPU, Run, autocast, median_ms, peak_mib, seconds_of
+from benchmarks.timing import DTYPE, ON_GPU, Run, autocast, median_ms, peak_mib
 from benchmarks.work import Shape, batch_for, head_for
 from largemargin.ops.gpu import default_budget
 from largemargin.optim import FusedAdamW, FusedSGD
@@ -45,41 +45,30 @@ def run() -> Result:
 
 def run_memory() -> Result:
     rows, misses = [], []
-    for shape, dtype, fused in [
-        (MEMORY_SHAPE, torch.float32, False),
-        (MEMORY_SHAPE, torch.float32, True),
-        (MEMORY_SHAPE, torch.bfloat16, True),
-        (LARGEST, torch.bfloat16, True),
-    ]:
-        row = memory_row(shape, dtype, fused)
-        if fused and row["Bytes a weight, beyond the budget"] > MOST_BYTES[dtype]:
+    for shape, dtype in [*product([MEMORY_SHAPE], MOST_BYTES), (LARGEST, torch.bfloat16)]:
+        losses: list[Tensor] = []
+        peak = peak_mib(partial(_train_new_head, shape, dtype, losses))
+        budget = default_budget(losses[0])
+        beyond = (peak * 2**20 - budget) / (shape.classes * shape.width)
+        if beyond > MOST_BYTES[dtype]:
             misses.append(f"{dtype} at {shape}")
-        rows.append(row)
-    return Result(f"ArcFace and SGD with momentum.\n\n{table(rows)}", misses=misses)
+        rows.append(
+            {
+                "B, D, C": shape,
+                "Weight": str(dtype).removeprefix("torch."),
+                "Peak MiB": peak,
+                "Bytes a weight, beyond the budget": beyond,
+                f"Loss on one batch, steps 1 and {STEPS}": f"{losses[0]:.1f}, {losses[-1]:.1f}",
+            }
+        )
+    return Result(f"ArcFace and `FusedSGD` with momentum.\n\n{table(rows)}", misses=misses)
 
 
-def memory_row(shape: Shape, dtype: torch.dtype, fused: bool) -> dict[str, object]:
+def _train_new_head(shape: Shape, dtype: torch.dtype, losses: list[Tensor]) -> None:
     x, labels = batch_for(shape)
-    losses, seconds = [], []
-
-    def train() -> None:
-        head, settings = head_for(shape, peers.MARGINS["ArcFace"], dtype=dtype), SGD | {"lr": 0.1}
-        ours, theirs = OPTIMIZERS["SGD"]
-        optimizer = ours(head, **settings) if fused else theirs(head.parameters(), **settings)
-        step = _training(lambda: head(x.to(dtype), labels), optimizer)
-        seconds.extend(seconds_of(lambda: losses.append(step())) for _ in range(STEPS))
-
-    peak = peak_mib(train)
-    beyond = (peak * 2**20 - default_budget(x)) / (shape.classes * shape.width)
-    return {
-        "B, D, C": shape,
-        "Weight": str(dtype).removeprefix("torch."),
-        "Optimiser": "`FusedSGD`" if fused else "PyTorch's",
-        "Peak MiB": peak,
-        "Bytes a weight, beyond the budget": beyond,
-        "Seconds a step": statistics.median(seconds),
-        f"Loss on one batch, steps 1 and {STEPS}": f"{losses[0]:.1f}, {losses[-1]:.1f}",
-    }
+    head = head_for(shape, peers.MARGINS["ArcFace"], dtype=dtype)
+    step = _training(lambda: head(x.to(dtype), labels), FusedSGD(head, **SGD | {"lr": 0.1}))
+    losses.extend(step() for _ in range(STEPS))
 
 
 def _times(shape: Shape, name: str) -> dict[str, float]:

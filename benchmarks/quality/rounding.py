@@ -20,7 +20,8 @@ from largemargin.data import ImageFormat, load_samples
 from largemargin.evaluation import compare_all_pairs
 from largemargin.optim import FusedSGD
 
-STEPS, BATCH, WIDTH, NET_RATE = 1500, 128, 64, 0.1
+STEPS, BATCH, WIDTH, NET_RATE = 1000, 128, 64, 0.1
+UNSEEN = 5000  # Samples, all of whose pairs are compared.
 HEAD_RATES = (0.3, 0.02)
 HEADS = {
     "float32, PyTorch's SGD": (torch.float32, False),
@@ -79,6 +80,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
     options, rows = parser.parse_args(), []
     seen, unseen = (load(options.data / f"glyphs/{name}.npz") for name in ("seen", "unseen"))
+    unseen = (unseen[0][:UNSEEN], unseen[1][:UNSEEN])
     for rate, name in product(HEAD_RATES, HEADS):
         runs = [measure(seen, unseen, name, rate, seed) for seed in options.seeds]
         figures = zip(
