@@ -19,7 +19,6 @@ from largemargin.ops.rivals.blocks import (
     Blocks,
     exp_,
     flush_subnormals_,
-    inverse_norms,
     keeps_logits,
     kept_dtype,
     sum_of_softplus,
@@ -42,7 +41,7 @@ from largemargin.ops.selection import top_k
 def saved_layouts(problem: Problem, spec: Spec) -> list[Layout]:
     """The kept blocks, their shifts, the rows' inverse norms, the labels' rows, and the pull."""
     work, (rows, _) = working_dtype(problem.features, problem.weight), problem.weight.shape
-    dtype, batch = kept_dtype(work, spec), problem.features.shape[0]
+    dtype, batch = kept_dtype(problem, work, spec), problem.features.shape[0]
     room = spec.kept_budget // dtype.itemsize
     kept = torch.sym_min(rows * batch, room) if spec.keep else 0
     pulls = spec.defer and not (keeps_logits(spec) or spec.smoothing or problem.offsets is not None)
@@ -71,9 +70,7 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
     total, spread = torch.zeros_like(norm), torch.zeros_like(norm)
     pull = None if blocks.pull is None else blocks.pull.zero_()
     for block in blocks:
-        if spec.unit_weight:
-            blocks.inverse_norms[block.rows] = inverse_norms(block.weight, features.dtype)
-        operand = blocks.operand(block)
+        operand = blocks.operand(block, measures=True)
         logits = blocks.best(blocks.logits(block, operand, block.kept))
         if nearest is not None:
             nearest.note(logits, blocks, block)
@@ -88,6 +85,8 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
         previous, peak = peak, torch.maximum(peak, blocks.mask_labels_(logits, block).amax(0))
         fading = (previous - peak).exp_()
         total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
+        if blocks.direct and blocks.scales_logits:
+            flush_subnormals_(logits.mul_(blocks.inverse_norms[block.rows]))
         if pull is not None:
             pull.mul_(fading if blocks.casts else fading.unsqueeze(1))
             block = block._replace(kept=logits, shift=peak) if block.kept is None else block
@@ -164,7 +163,7 @@ class Factors(factors.Factors):
             return self.blocks.cast
         last = self._weighted
         if last is None or not (can_read(factor) and torch.equal(factor, last[0])):
-            weighted = self.blocks.scaled * factor.unsqueeze(1)
+            weighted = flush_subnormals_(self.blocks.scaled * factor.unsqueeze(1))
             last = self._weighted = factor, weighted.to(self.blocks.cast.dtype)
         return last[1]
 
@@ -226,10 +225,11 @@ def _values(
 def _add_pull_(
     pull: Tensor, values: Tensor, factor: Tensor | None, operand: Tensor, blocks: Blocks
 ) -> None:
-    if factor is not None:
-        pull.addcmul_(product(operand.T, values), factor)
+    part = product(operand.T, values) if blocks.casts else product(values.T, operand)
+    if factor is None:
+        pull += part
     else:
-        pull += product(operand.T, values) if blocks.casts else product(values.T, operand)
+        pull.addcmul_(part, factor if blocks.casts else factor.unsqueeze(1))
 
 
 def _exponentiate_(logits: Tensor, peak: Tensor, blocks: Blocks, block: Block) -> Tensor:
@@ -301,6 +301,7 @@ def _write_weight_grad(
         out.copy_(whole)
         return
     radial = operand.mul_(whole).sum(1, keepdim=True).to(inverse_norm.dtype)
-    wide = whole.to(inverse_norm.dtype) if wide is None else wide.copy_(whole)
-    wide.addcmul_(blocks.scratch("unit", len(out), blocks.features), radial, value=-1)
-    torch.mul(wide, inverse_norm, out=out)
+    wide = blocks.scratch("wide", len(out), blocks.features) if wide is None else wide
+    wide.copy_(whole).addcmul_(blocks.scratch("unit", len(out), blocks.features), radial, value=-1)
+    if wide.mul_(inverse_norm) is not out:
+        out.copy_(wide)

@@ -85,13 +85,14 @@ def keeps_logits(spec: Spec) -> bool:
     return spec.sub_centers > 1 or bool(spec.bend)
 
 
-def _is_direct(work: torch.dtype, spec: Spec) -> bool:
+def _is_direct(problem: Problem, work: torch.dtype, spec: Spec) -> bool:
     """Whether backward's products read the kept values as they are, with no pass between."""
-    return block_dtype(work, spec) != work and not (keeps_logits(spec) or spec.smoothing)
+    pays = block_dtype(work, spec) != work or (spec.defer and problem.offsets is None)
+    return pays and not (keeps_logits(spec) or spec.smoothing)
 
 
-def kept_dtype(work: torch.dtype, spec: Spec) -> torch.dtype:
-    return block_dtype(work, spec) if _is_direct(work, spec) else work
+def kept_dtype(problem: Problem, work: torch.dtype, spec: Spec) -> torch.dtype:
+    return block_dtype(work, spec) if _is_direct(problem, work, spec) else work
 
 
 class Block(NamedTuple):
@@ -110,7 +111,7 @@ class Blocks:
         self.problem, self.spec = problem, spec
         self.kept, self.shifts, self.inverse_norms, self.label_rows, pull = saved[:5]
         self.features = problem.features.to(self.shifts.dtype)
-        self.direct = _is_direct(self.features.dtype, spec)
+        self.direct = _is_direct(problem, self.features.dtype, spec)
         self.size = block_classes(self.features, spec)
         self.scaled = geometry.scale_features(self.features.detach(), spec.scale)
         self.cast = self.scaled.to(block_dtype(self.features.dtype, spec)).contiguous()
@@ -155,9 +156,13 @@ class Blocks:
                 shift = self.shifts[number * batch : (number + 1) * batch]
                 yield Block(classes, rows, weight[rows], kept, shift)
 
-    def operand(self, block: Block) -> Tensor:
+    def operand(self, block: Block, measures: bool = False) -> Tensor:
         """Return the block's rows as the products take them, perhaps in shared scratch."""
         rows, count = block.weight, len(block.weight)
+        if self.spec.unit_weight and rows.dtype != self.features.dtype:
+            rows = self.scratch("unit", count, self.features).copy_(rows)
+        if self.spec.unit_weight and measures:
+            self.inverse_norms[block.rows] = inverse_norms(rows, rows.dtype)
         if not self.casts:
             return rows.to(self.cast.dtype)
         if self.spec.unit_weight:
