@@ -12,6 +12,7 @@ from largemargin.training import RunFolder, Settings, _loop, _recipe, resume, tr
 
 # Five classes split unevenly, and Adam has state both with and without a row for each class.
 RECIPE = {**QUICK, "steps": 12, "optimizer": "adamw", "lr": 0.02, "sub_centers": 2}
+RECIPE |= {"bias": True}
 
 
 def train_every_way(rank, data, root):

@@ -32,6 +32,11 @@ class RowOptimizer(Optimizer):
 
     def _check(self) -> None:
         """Refuse the step before any of it is taken."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"A CUDA graph would freeze {type(self).__name__}'s count of steps. Use PyTorch's "
+                "own optimiser in a recorded step."
+            )
         for group in self.param_groups:
             for parameter in group["params"]:
                 if isinstance(parameter.grad, DeferredGradient):

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from largemargin.models import Model
 from largemargin.training._processes import on_first_process
 from largemargin.training._run_folder import CHECKPOINT, WEIGHTS, RunFolder
-from largemargin.training._shards import is_sharded, own_rows
+from largemargin.training._shards import own_rows, shards_of
 from largemargin.training._tensor_files import (
     Split,
     Tensors,
@@ -26,7 +26,6 @@ from largemargin.training._tensor_files import (
 )
 
 _Tensors = dict[str, Tensor]
-_HEAD_WEIGHT = "head.weight"
 
 
 def checkpoint_tensors(
@@ -37,7 +36,7 @@ def checkpoint_tensors(
     for index, parameter in _numbered(optimizer):
         for name, value in optimizer.state.get(parameter, {}).items():
             if value is not None:
-                is_split = parameter is model.head.weight and value.ndim and is_sharded(model)
+                is_split = value.ndim and _is_shard(model, parameter)
                 tensors[f"optimizer/{index}/{name}"] = Split.of(value) if is_split else value
     for name, value in scaler.state_dict().items():
         tensors[f"scaler/{name}"] = _scalar(value)
@@ -76,7 +75,7 @@ def load_checkpoint(
     state = {}
     for index, parameter in _numbered(optimizer):
         saved = _part(tensors, f"optimizer/{index}")
-        if parameter is model.head.weight:
+        if _is_shard(model, parameter):
             saved = {k: own_rows(model, v) if v.ndim else v for k, v in saved.items()}
         if saved:
             state[index] = {name: _laid_out_as(parameter, value) for name, value in saved.items()}
@@ -102,17 +101,15 @@ def load_weights(folder: RunFolder, model: Model) -> bool:
 
 def own_state(model: Model) -> _Tensors:
     """Return the model's ``state_dict``, with only this process's rows of a sharded head."""
-    state = model.state_dict()
-    if is_sharded(model):
-        state[_HEAD_WEIGHT] = model.head.weight.detach()
-    return state
+    return model.state_dict() | {name: own.detach() for name, own in shards_of(model).items()}
 
 
 def _whole_state(model: Model) -> dict[str, Tensor | Split]:
-    state: dict[str, Tensor | Split] = dict(own_state(model))
-    if is_sharded(model):
-        state[_HEAD_WEIGHT] = Split.of(model.head.weight)
-    return state
+    return {**own_state(model), **{name: Split.of(own) for name, own in shards_of(model).items()}}
+
+
+def _is_shard(model: Model, parameter: Tensor) -> bool:
+    return any(parameter is shard for shard in shards_of(model).values())
 
 
 def _numbered(optimizer: Optimizer) -> Iterator[tuple[int, Tensor]]:

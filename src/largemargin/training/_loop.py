@@ -47,7 +47,7 @@ from largemargin.training._run_folder import RunFolder
 _LOG_STEPS = 25
 _CHECKPOINT_SECONDS = 30.0
 _SAVING_SHARE = 0.05  # A large model is saved less often, to stay within this share of the time.
-_PICTURE_BATCHES = 40
+_PICTURE_BATCHES, _PICTURE_VALUES = 40, 2**25
 _REPEAT_SECONDS = 1.0
 _UNTESTED: dict[str, Any] = {"test_samples": 0, "test_loss": None, "test_error": None}
 
@@ -232,11 +232,13 @@ class _Loop:
     def _draw_features(self) -> None:
         job = self.job
         batches = job.test_batches() if job.test_batches else job.batches(0)
-        features, labels = [], []
+        features, labels, values = [], [], 0
         with evaluating(job.model):
             for inputs, batch_labels in islice(batches, _PICTURE_BATCHES):
                 features.append(job.model.embed(inputs.to(job.device)).float().cpu())
                 labels.append(batch_labels)
+                if (values := values + inputs.numel()) > _PICTURE_VALUES:
+                    break
         figure = plot_features(torch.cat(features), torch.cat(labels), job.model.class_names)
         save_figure(figure, self.folder.path / files.PICTURES["features"])
 
