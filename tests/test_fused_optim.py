@@ -279,6 +279,26 @@ def test_a_gradient_that_a_step_has_used_up_is_refused(use):
         use(head, optimizer)
 
 
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_a_head_can_be_cast_before_or_after_its_step(steps_first):
+    def step(head, optimizer):
+        loss_of(head).backward()
+        actions = [head.float, optimizer.step]
+        for action in actions[::-1] if steps_first else actions:
+            action()
+
+    assert_same_training(new_head(), SGD, step, steps=1, tolerance=1e-4)
+
+
+def test_a_step_inside_a_cuda_graph_is_refused(monkeypatch):
+    optimizer = FusedAdamW(new_head())
+    for name in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+
+    with pytest.raises(RuntimeError, match="would freeze"):
+        optimizer.step()
+
+
 def test_a_replaced_weight_is_refused():
     head = new_head()
     optimizer = FusedSGD(head)

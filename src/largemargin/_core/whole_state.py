@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from largemargin.ops.deferred.gradient import settle_gradient
+
 from largemargin._core.state import LIVE_HEADS
 from largemargin._torch import is_traced, version_of, without_torch_function
 
@@ -90,6 +92,8 @@ class WholeState(nn.Module):
         before, given = self._own_tensors(), self._real_given()
         for tensor in before.values():
             _unmark(tensor)
+        for parameter in self.parameters():
+            settle_gradient(parameter)
         super()._apply(fn, recurse)
         is_empty = _discards_values(fn)
         if is_empty or self.step.is_meta:

@@ -68,6 +68,12 @@ class DeferredGradient(Tensor):
         return self.dense().untyped_storage()
 
 
+def settle_gradient(weight: Tensor) -> None:
+    """Before a weight is moved or cast: leave it a dense gradient, or none if that was used up."""
+    if isinstance(grad := weight.grad, DeferredGradient):
+        weight.grad = None if grad.terms.is_spent else grad.dense()
+
+
 def take_rows(weight: Tensor, index: Tensor) -> Tensor:
     """``weight.index_select(0, index)``, whose gradient is not spread among rows of zeros."""
     return _TakeRows.apply(weight, index)
