@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 
 from largemargin._checks import check_range
 from largemargin._core import call
@@ -17,6 +16,7 @@ from largemargin._core.batch import (
     read_labels,
 )
 from largemargin._core.call import Prediction
+from largemargin._core.means import point_at_means
 from largemargin._core.mining import mined_weights
 from largemargin._core.module import DEFAULT_MARGIN, HeadBase
 from largemargin._core.options import class_sizes, spec_for
@@ -25,12 +25,11 @@ from largemargin.margins import Margin
 from largemargin.ops.deferred.readers import is_deferred
 from largemargin.ops.precision import without_autocast, working_dtype
 from largemargin.ops.rivals.contract import rows_of
-from largemargin.ops.rivals.geometry import label_rows, scale_features, unit_rows
+from largemargin.ops.rivals.geometry import label_rows
 
 __all__ = ["MarginHead", "Prediction"]
 
 _VOTING_ROWS = 8192
-_START_SHARE = 0.05
 
 
 class MarginHead(HeadBase):
@@ -207,18 +206,8 @@ class MarginHead(HeadBase):
             features: ``(..., D)``, from the training set.
             labels: ``(...)``.
         """
-        weight, count = self.weight, self.sub_centers
         rows, counted, classes = self._read(features, labels)
-        rows = rows.to(working_dtype(features, weight))
-        rows = scale_features(rows, None if self.scale is None else 1.0)[counted]
-        present, slots = classes[counted].unique(return_inverse=True)
-        sums = rows.new_zeros(len(present), self.in_features).index_add_(0, slots, rows)
-        places = rows_of(present, count).flatten()
-        # A little of the random start tells sub-centres apart, and classes with the same mean.
-        start = _START_SHARE * unit_rows(weight[places].to(sums.dtype))
-        length = vector_norm(weight, dim=1, dtype=sums.dtype).mean()
-        directions = unit_rows(unit_rows(sums).repeat_interleave(count, 0) + start)
-        weight[places] = (directions * length.masked_fill(length == 0, 1)).to(weight.dtype)
+        point_at_means(self, rows[counted], classes[counted])
         return self
 
     @torch.no_grad()

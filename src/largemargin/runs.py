@@ -5,7 +5,14 @@ from pathlib import Path
 
 from largemargin._extras import needs_extra
 from largemargin.models import Model
-from largemargin.training import KIND, RunFolder, load_weights, rebuild_model, resolve_device
+from largemargin.training import (
+    KIND,
+    RunFolder,
+    load_weights,
+    mapped_model,
+    rebuild_model,
+    resolve_device,
+)
 
 __all__ = ["load_run"]
 
@@ -24,7 +31,8 @@ def load_run(path: str | Path, device: str = "cpu") -> Model:
     """
     folder = RunFolder.open(path)
     if folder.kind == KIND:
-        model = rebuild_model(folder)
+        # A head that no process could hold is read from its file as it is used.
+        model = (mapped_model if folder.settings.get("sharded") else rebuild_model)(folder)
     elif folder.kind == "caffe":
         with needs_extra("caffe", "a run of a Caffe solver"):
             from largemargin import caffe

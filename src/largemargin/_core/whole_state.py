@@ -12,10 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from largemargin.ops.deferred.gradient import settle_gradient
-
 from largemargin._core.state import LIVE_HEADS
 from largemargin._torch import is_traced, version_of, without_torch_function
+from largemargin.ops.deferred.gradient import settle_gradient
 
 
 class WholeState(nn.Module):

@@ -28,6 +28,7 @@ from largemargin.training._run_folder import RunFolder
 from largemargin.training._run_folder import check_idle as check_idle
 from largemargin.training._run_folder import check_repeated as check_repeated
 from largemargin.training._saved import KIND as KIND
+from largemargin.training._saved import mapped_model as mapped_model
 from largemargin.training._saved import model_files as model_files
 from largemargin.training._saved import rebuild_model as rebuild_model
 from largemargin.training._saved import saved_settings as saved_settings

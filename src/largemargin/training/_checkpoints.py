@@ -126,13 +126,15 @@ def _laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:
     return torch.empty_like(parameter).copy_(value) if same_shape else value.clone()
 
 
-def _part(tensors: _Tensors, name: str) -> _Tensors:
-    prefix = f"{name}/"
+def _part(tensors: _Tensors, name: str, separator: str = "/") -> _Tensors:
+    prefix = name + separator
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
 def _fill(model: Model, tensors: _Tensors, file: Path) -> None:
     try:
+        if model.head.weight.is_meta:  # It takes the file's tensors, and the copy below is idle.
+            model.head.load_state_dict(_part(tensors, "head", "."), assign=True)
         model.load_state_dict(tensors)
     except RuntimeError as error:
         raise ValueError(f"{file} does not fit the run's model: {error}") from error

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from largemargin._core.means import point_at_means
 from largemargin.data import Samples, respelled, some_of
-from largemargin.head import MarginHead
 from largemargin.models import Model, PretrainedModel
 from largemargin.training._checkpoints import load_weights
 from largemargin.training._inference import embed, evaluating
 from largemargin.training._run_folder import RunFolder
-from largemargin.training._saved import KIND, rebuild_model, saved_settings
+from largemargin.training._saved import KIND, mapped_model, saved_settings
 from largemargin.training._settings import Settings
+from largemargin.training._shards import own_classes
 
 _LAYOUT = ("backbone", "pretrained", "architecture", "image_size", "embedding_size")
 _SAMPLES_A_MEAN = 64
@@ -38,7 +39,7 @@ class Earlier:
             raise ValueError(f"{path} is a run of a Caffe solver, which goes on with --weights")
         if folder.path.resolve() == Path(out).resolve():
             raise ValueError("--out must not be the run to go on from, which a failure would lose")
-        if not load_weights(folder, model := rebuild_model(folder)):
+        if not load_weights(folder, model := mapped_model(folder)):
             _log.warning("%s has not finished training. Using its last checkpoint.", path)
         return cls(folder, model)
 
@@ -72,10 +73,10 @@ class Earlier:
         The rest of the model must have this run's weights already.
         """
         old, head = self.model.head, model.head
-        assert isinstance(head, MarginHead)
         places = {name: index for index, name in enumerate(self.model.class_names)}
         names = respelled(model.class_names, self.model.class_names)
-        sources = torch.tensor([places.get(name, -1) for name in names])
+        own = own_classes(model)
+        sources = torch.tensor([places.get(name, -1) for name in names[own]], dtype=torch.int64)
         added = [name for name in names if name not in places]
         dropped = sorted(set(places) - set(names))
         _log.info(
@@ -83,28 +84,28 @@ class Earlier:
             *(self.folder.path, f"{len(names) - len(added):,}"),
             *(some_of(part) if part else "none" for part in (added, dropped)),
         )
-        weight = head.weight.view(head.num_classes, head.sub_centers, -1)
-        rows = old.weight.view(old.num_classes, *weight.shape[1:]).to(weight.device)
-        length = rows.norm(dim=2).mean()
+        weight = head.weight.view(len(sources), head.sub_centers, head.in_features)
+        every_row = old.weight.view(old.num_classes, *weight.shape[1:])
+        length, rows = every_row.norm(dim=2).mean().item(), every_row[sources[sources >= 0]]
         if old.margin.normalize_weight != head.margin.normalize_weight:
             rows = F.normalize(rows, dim=2) * length  # Lengths that meant nothing now count.
         weight.copy_(F.normalize(weight, dim=2) * length)
-        weight[sources >= 0] = rows[sources[sources >= 0]]
+        weight[sources >= 0] = rows.to(weight.device)
         if head.bias is not None and old.bias is not None:
             head.bias.copy_(old.bias[sources].where(sources >= 0, old.bias.mean()))
         for name, learnt in head.named_parameters():
             if learnt.numel() == 1 and old.margin == head.margin and getattr(old, name) is not None:
                 learnt.copy_(getattr(old, name))  # Such as a learnt scale.
-        if not added:
+        if (sources >= 0).all():
             return
         order = train.labels.argsort(kind="stable")
         place_in_class = np.arange(len(order)) - train.labels[order].searchsorted(
             train.labels[order]
         )
-        new = (sources < 0).numpy()[train.labels[order]]
+        new = np.isin(train.labels[order], np.flatnonzero(sources < 0) + own.start)
         examples = train.select(order[new & (place_in_class < _SAMPLES_A_MEAN)])
         embeddings, labels = _embeddings(model, examples), torch.from_numpy(examples.labels)
-        head.init_from_means(embeddings.to(weight.device), labels.to(weight.device))
+        point_at_means(head, embeddings.to(weight.device), labels.to(weight.device) - own.start)
 
     def lend_weights(self, model: Model) -> None:
         """Give an untrained model of the same layout all but this run's head."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from largemargin._core.means import point_at_means
 from largemargin.data import ImageFormat, Samples, load_batches, ordered_rows, shuffled_rows
 from largemargin.head import MarginHead
 from largemargin.models import (
@@ -33,7 +34,7 @@ from largemargin.training._job import Batch, Job
 from largemargin.training._margins import build_margin, parse_rule
 from largemargin.training._processes import rank, world_size
 from largemargin.training._settings import RESIDUAL_CNNS, Settings
-from largemargin.training._shards import is_sharded
+from largemargin.training._shards import HeadType, is_sharded, own_classes
 
 _PAPER_DEPTHS = {"paper-mnist": 3, "paper-cifar10": 4}
 _WARMUP_SHARE = 0.05
@@ -46,12 +47,17 @@ _LARGE_HEAD = 2**24  # Weights.
 
 
 def build_model(
-    settings: Settings, inputs: ImageFormat | int, class_names: list[str], *, download: bool = False
+    settings: Settings,
+    inputs: ImageFormat | int,
+    class_names: list[str],
+    *,
+    download: bool = False,
+    head_type: HeadType = MarginHead,
 ) -> Model:
     """Return an untrained model for images of a format, or for this many features."""
 
     def make_head(size: int) -> MarginHead:
-        return MarginHead(
+        return head_type(
             settings.embedding_size or size,
             len(class_names),
             build_margin(str(settings.margin), settings.margin_options),
@@ -143,15 +149,17 @@ def set_class_offsets(model: Model, settings: Settings, train: Samples) -> None:
 
 def _start_at_class_means(model: Model, train: Samples) -> None:
     head, labels = model.head, torch.from_numpy(train.labels)
-    assert isinstance(head, MarginHead)
-    features = torch.from_numpy(train.inputs)
-    sums = features.new_zeros(head.num_classes, features.shape[1]).index_add_(0, labels, features)
+    features, sizes = torch.from_numpy(train.inputs), labels.bincount()[own_classes(model)]
+    # The classes of other processes are added up in a last row.
+    places = labels - own_classes(model).start
+    places = places.where((places >= 0) & (places < len(sizes)), len(sizes))
+    sums = features.new_zeros(len(sizes) + 1, features.shape[1]).index_add_(0, places, features)
     with evaluating(model):
         # The untrained neck is affine, so it maps a class's mean to the mean of its embeddings.
-        means = model.embed((sums / labels.bincount()[:, None]).to(head.weight.device))
+        means = model.embed((sums[:-1] / sizes[:, None]).to(head.weight.device))
         length = 1 if head.margin.normalize_weight else _FIRST_LOGIT / math.sqrt(head.in_features)
         head.weight.copy_(length * F.normalize(head.weight))
-        head.init_from_means(means, torch.arange(head.num_classes, device=means.device))
+        point_at_means(head, means, torch.arange(len(means), device=means.device))
 
 
 def _standardize(model: Model, settings: Settings, train: Samples) -> None:

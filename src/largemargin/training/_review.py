@@ -14,6 +14,7 @@ from largemargin.models import Model
 from largemargin.plots import Finding, Picture, Section, save_mistakes
 from largemargin.training._doubts import judge
 from largemargin.training._inference import embed, predict
+from largemargin.training._processes import rank
 
 _CONFUSIONS, _ERRORS, _SUSPECTS, _COPIES = 12, 24, 40, 24
 _MOST_REVIEWED = 60_000
@@ -62,7 +63,8 @@ def write_review(
         ]
     sections.append(_suspects(album, embed(model, train) if features is None else features))
     sections.append(_copies(everything if features is None else album, features))
-    save_mistakes(file, f"Mistakes of {file.resolve().parent.name}", summary, sections)
+    if rank() == 0:
+        save_mistakes(file, f"Mistakes of {file.resolve().parent.name}", summary, sections)
 
 
 def _whole_classes(samples: Samples, most: int) -> np.ndarray:

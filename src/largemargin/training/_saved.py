@@ -1,13 +1,16 @@
 """From a run's description back to its settings and its model."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from largemargin.head import MarginHead
 from largemargin.models import Model
 from largemargin.training._recipe import build_model
 from largemargin.training._run_folder import CHECKPOINT, DESCRIPTION, WEIGHTS, RunFolder
 from largemargin.training._settings import Settings
+from largemargin.training._shards import HeadType
 
 KIND = "standard"
 _BESIDE_SETTINGS = ("in_features", "start_from")
@@ -29,10 +32,15 @@ def saved_settings(folder: RunFolder) -> Settings:
         raise ValueError(f"{folder.path} has settings that this release lacks: {error}") from error
 
 
-def rebuild_model(folder: RunFolder) -> Model:
+def rebuild_model(folder: RunFolder, *, head_type: HeadType = MarginHead) -> Model:
     """Return the untrained model of a run that :func:`train` began. Nothing is downloaded."""
     inputs = folder.image_format or folder.settings["in_features"]
-    return build_model(saved_settings(folder), inputs, folder.class_names)
+    return build_model(saved_settings(folder), inputs, folder.class_names, head_type=head_type)
+
+
+def mapped_model(folder: RunFolder) -> Model:
+    """As `rebuild_model`, but `load_weights` will leave the head's weight in its file."""
+    return rebuild_model(folder, head_type=partial(MarginHead, device="meta"))
 
 
 def model_files(run: str | Path) -> list[Path]:

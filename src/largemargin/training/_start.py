@@ -30,6 +30,7 @@ from largemargin.training._settings import (
     resolve_inputs,
     resolve_schedule,
 )
+from largemargin.training._shards import head_to_train
 
 _ELONGATED = 1.6  # From this aspect ratio on, a square would cut off too much.
 _PATCH_PAIR = 28
@@ -103,7 +104,8 @@ def first_model(
     """Make the model that resolved settings begin with."""
     train = splits.train
     inputs = splits.image_format or train.inputs.shape[1]
-    model = build_model(settings, inputs, train.class_names, download=earlier is None)
+    kind = head_to_train(settings.sharded)
+    model = build_model(settings, inputs, train.class_names, download=not earlier, head_type=kind)
     if earlier:
         if isinstance(inputs, int) and inputs != (old := earlier.folder.settings["in_features"]):
             raise ValueError(
@@ -208,14 +210,16 @@ def _scratch_wins(frozen: Start, given: Settings, device: torch.device) -> bool:
     if held.sum() < 2 * _FOLDS or (pretrained := np.mean(leads.numpy()[held] < 0)) >= _BEYOND_DOUBT:
         return False
     _log.info("Trying a net from scratch too, on a fold of the training part.")
-    plain = replace(given, pretrained=False, sharded=False)
+    plain = replace(given, pretrained=False)
     settings, image_format = _resolve_inputs(plain, train.natural_format(), None, device)
     assert image_format is not None
     image_format = train.levelled(image_format)
     assert image_format is not None
     rest = train.select(~held).checked(image_format)
     settings = _completed(settings, rest, image_format)
-    model = build_model(settings, image_format, train.class_names)
+    model = build_model(
+        settings, image_format, train.class_names, head_type=head_to_train(given.sharded)
+    )
     initialize_from(model, settings, rest)
     _run(build_job(model, settings, rest, None, device, workers=0))
     right = predict(model, train.select(held)).classes[:, 0] == labels[held]

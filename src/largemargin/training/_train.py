@@ -26,7 +26,7 @@ from largemargin.training._review import write_review
 from largemargin.training._run_folder import CHECKPOINT, MISTAKES, WEIGHTS, RunFolder, check_idle
 from largemargin.training._saved import KIND, rebuild_model, recorded, saved_settings
 from largemargin.training._settings import Settings
-from largemargin.training._shards import is_sharded, shard_head
+from largemargin.training._shards import head_to_train, is_sharded
 from largemargin.training._start import Start, first_model, start_run, with_trunk_features
 
 _log = logging.getLogger(__name__)
@@ -112,7 +112,8 @@ def resume(
         on_first_process(lambda: check_idle(folder.path))
         splits = reload_splits(folder.data, data, test_data)
         if (folder.path / CHECKPOINT).exists() or (folder.path / WEIGHTS).exists():
-            start = Start(settings, splits, rebuild_model(folder).to(place))
+            model = rebuild_model(folder, head_type=head_to_train(settings.sharded))
+            start = Start(settings, splits, model.to(place))
             if isinstance(start.model, PretrainedModel):  # The features need the trunk's weights.
                 load_weights(folder, start.model)
             start = with_trunk_features(start, workers)
@@ -138,8 +139,6 @@ def _prepare(start: Start, device: torch.device, workers: int | None) -> Job:
         ),
         *(f"{settings.steps:,}", settings.batch_size, device, settings.precision),
     )
-    if settings.sharded and world_size() > 1:  # One process may finish what several began.
-        shard_head(model)
     if not isinstance(model, PretrainedModel):
         return build_job(model, settings, train, test, device, workers)
     if settings.fine_tune:
@@ -153,12 +152,12 @@ def _fit(start: Start, job: Job, folder: RunFolder, stop_after: int | None) -> d
 
     def review() -> None:
         model = start.model
-        if is_sharded(model):  # Its predictions would need the other processes.
-            load_weights(folder, model := rebuild_model(folder))
         train, test = start.splits.train, start.splits.test
         file, trained = folder.path / MISTAKES, job.steps * (start.settings.batch_size or 0)
         write_review(file, model.to(job.device), train, test, start.features, trained)
 
-    if summary["finished"]:
+    if summary["finished"] and is_sharded(start.model):
+        review()  # Its predictions take every process.
+    elif summary["finished"]:
         on_first_process(review)
     return summary
