@@ -207,7 +207,8 @@ class MarginHead(HeadBase):
             labels: ``(...)``.
         """
         rows, counted, classes = self._read(features, labels)
-        point_at_means(self, rows[counted], classes[counted])
+        length = torch.linalg.vector_norm(self.weight, dim=1, dtype=working_dtype(self.weight))
+        point_at_means(self, rows[counted], classes[counted], length.mean().item())
         return self
 
     @torch.no_grad()

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from largemargin._core.module import HeadBase
 from largemargin.ops.precision import working_dtype
@@ -13,7 +12,7 @@ _START_SHARE = 0.05
 
 
 @torch.no_grad()
-def point_at_means(head: HeadBase, rows: Tensor, classes: Tensor) -> None:
+def point_at_means(head: HeadBase, rows: Tensor, classes: Tensor, length: float) -> None:
     """`MarginHead.init_from_means`, for classes that count from the first that ``head`` holds."""
     weight, count = head.weight, head.sub_centers
     rows = scale_features(rows.to(working_dtype(rows, weight)), None if head.scale is None else 1.0)
@@ -22,6 +21,5 @@ def point_at_means(head: HeadBase, rows: Tensor, classes: Tensor) -> None:
     places = rows_of(present, count).flatten()
     # A little of the random start tells sub-centres apart, and classes with the same mean.
     start = _START_SHARE * unit_rows(weight[places].to(sums.dtype))
-    length = vector_norm(weight, dim=1, dtype=sums.dtype).mean()
     directions = unit_rows(unit_rows(sums).repeat_interleave(count, 0) + start)
-    weight[places] = (directions * length.masked_fill(length == 0, 1)).to(weight.dtype)
+    weight[places] = (directions * (length or 1)).to(weight.dtype)

@@ -89,7 +89,6 @@ class Earlier:
         length, rows = every_row.norm(dim=2).mean().item(), every_row[sources[sources >= 0]]
         if old.margin.normalize_weight != head.margin.normalize_weight:
             rows = F.normalize(rows, dim=2) * length  # Lengths that meant nothing now count.
-        weight.copy_(F.normalize(weight, dim=2) * length)
         weight[sources >= 0] = rows.to(weight.device)
         if head.bias is not None and old.bias is not None:
             head.bias.copy_(old.bias[sources].where(sources >= 0, old.bias.mean()))
@@ -105,7 +104,8 @@ class Earlier:
         new = np.isin(train.labels[order], np.flatnonzero(sources < 0) + own.start)
         examples = train.select(order[new & (place_in_class < _SAMPLES_A_MEAN)])
         embeddings, labels = _embeddings(model, examples), torch.from_numpy(examples.labels)
-        point_at_means(head, embeddings.to(weight.device), labels.to(weight.device) - own.start)
+        places_here = (labels - own.start).to(weight.device)
+        point_at_means(head, embeddings.to(weight.device), places_here, length)
 
     def lend_weights(self, model: Model) -> None:
         """Give an untrained model of the same layout all but this run's head."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from largemargin._core.means import point_at_means
 from largemargin.data import ImageFormat, Samples, load_batches, ordered_rows, shuffled_rows
@@ -158,8 +157,7 @@ def _start_at_class_means(model: Model, train: Samples) -> None:
         # The untrained neck is affine, so it maps a class's mean to the mean of its embeddings.
         means = model.embed((sums[:-1] / sizes[:, None]).to(head.weight.device))
         length = 1 if head.margin.normalize_weight else _FIRST_LOGIT / math.sqrt(head.in_features)
-        head.weight.copy_(length * F.normalize(head.weight))
-        point_at_means(head, means, torch.arange(len(means), device=means.device))
+        point_at_means(head, means, torch.arange(len(means), device=means.device), length)
 
 
 def _standardize(model: Model, settings: Settings, train: Samples) -> None:
