@@ -36,7 +36,7 @@ def run() -> Result:
             is_held = ON_GPU and shape == GPU_SHAPES[-1] and name == "SGD"
             for dtype, ours in zip(GPU_TARGETS, ("Fused", "Fused, bfloat16"), strict=True):
                 dense = ms["Compiled" if is_held else ours.replace("Fused", "Dense")]
-                row[ours] = f"{ms[ours]:.3g} ({ratio(dense, ms[ours])})"
+                row[ours] = f"{ms[ours]:.{2 if ms[ours] < 100 else 0}f} ({ratio(dense, ms[ours])})"
                 if dense < ms[ours] * (GPU_TARGETS[dtype] if is_held else 1):
                     misses.append(f"{ours}: {name} at {shape}")
             rows.append(row)

@@ -142,3 +142,17 @@ def test_autograd_grad_gives_an_ordinary_tensor(rate):
 
     assert type(grad) is torch.Tensor
     assert head.weight.grad is None
+
+
+@pytest.mark.parametrize("budget", [None, 2**19], ids=["kept", "partly-kept"])
+def test_large_blocks_of_rows_of_any_length_are_exact(budget):
+    dense = MarginHead(WIDTH, 3000, ArcFace(scale=64), backend="blocked", memory_budget=budget)
+    dense.weight.detach().mul_(10 ** torch.empty(3000, 1).uniform_(-6, 6))[5] = 0
+    deferred = copy.deepcopy(dense)
+    defer_while_alive(deferred, deferred.weight)
+
+    ours, theirs = backward([deferred, dense], rows=64)
+
+    lengths = dense.weight.detach().norm(dim=1, keepdim=True)
+    grads = [head.weight.grad * lengths for head in (deferred, dense)]
+    assert_all_near([ours, grads[0]], [theirs, grads[1]], 1e-5)

@@ -85,12 +85,12 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
         previous, peak = peak, torch.maximum(peak, blocks.mask_labels_(logits, block).amax(0))
         fading = (previous - peak).exp_()
         total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
-        if blocks.direct and blocks.scales_logits:
-            flush_subnormals_(logits.mul_(blocks.inverse_norms[block.rows]))
         if pull is not None:
             pull.mul_(fading if blocks.casts else fading.unsqueeze(1))
             block = block._replace(kept=logits, shift=peak) if block.kept is None else block
-            values, factor = _values(blocks, block, operand, _Slopes(peak, 1.0, None))
+            values, factor = _values(
+                blocks, block, operand, _Slopes(peak, torch.ones_like(peak), None)
+            )
             _add_pull_(pull, values, factor, operand, blocks)
     log_total = total.clamp_min_(bends.LEAST_TOTAL if is_binary else 1).log_()
     if nearest is not None and spec.top_k:
@@ -126,7 +126,7 @@ class _Slopes(NamedTuple):
     """What turns a block's exponentials into the gradient of its logits."""
 
     peak: Tensor
-    of_total: Tensor | float
+    of_total: Tensor
     of_spread: Tensor | None
     of_offsets: Tensor | None = None  # Where to write that gradient, on the way.
 
@@ -216,6 +216,10 @@ def _values(
         if slopes.of_offsets is not None:
             slopes.of_offsets[block.classes] = block.kept @ factor.to(block.kept.dtype)
         return block.kept.to(blocks.cast.dtype), factor
+    if blocks.direct and blocks.spec.defer and slopes.of_offsets is None:
+        logits, _ = blocks.adjust(blocks.logits(block, operand, None), block, slopes=False)
+        values = exp_(blocks.mask_labels_(logits, block).sub_(slopes.peak), blocks.divisors(block))
+        return values.to(blocks.cast.dtype), slopes.of_total
     values = _logits_grad(blocks, block, operand, slopes)
     if blocks.scales_logits:
         values *= blocks.inverse_norms[block.rows]
@@ -239,6 +243,8 @@ def _exponentiate_(logits: Tensor, peak: Tensor, blocks: Blocks, block: Block) -
         return logits.exp_().sum(0) * peak.neg().exp_()
     if block.shift is not None:
         block.shift.copy_(peak)
+    if (inverses := blocks.divisors(block)) is not None:
+        return (inverses.reciprocal().T @ exp_(logits.sub_(peak), inverses)).squeeze_(0)
     if logits.dtype == peak.dtype:
         return exp_(logits.sub_(peak)).sum(0)
     shares = exp_(blocks.values(len(logits)).copy_(logits).sub_(peak))

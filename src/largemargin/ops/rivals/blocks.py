@@ -51,16 +51,20 @@ def inverse_norms(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return geometry.weight_divisor(vector_norm(weight.to(dtype), dim=1, keepdim=True)).reciprocal_()
 
 
-def exp_(values: Tensor) -> Tensor:
-    """Exponentiate in place. On a CPU, what would be subnormal, below 1e-38, may become 0.
+def exp_(values: Tensor, factors: Tensor | None = None) -> Tensor:
+    """``factors * exp(values)`` in place. On a CPU, a subnormal result, below 1e-38, may become 0.
 
     A CPU takes thirty times as long over an underflow, and confident models make little else.
     """
     if not values.is_cpu or values.numel() <= _FEW_VALUES:
-        return values.exp_()
+        return values.exp_() if factors is None else values.exp_().mul_(factors)
     # PyTorch's own exp2 is four times as fast as the exp that it takes from MKL.
     lowest = math.log2(_TINY[values.dtype])
-    return torch.threshold_(values.mul_(_LOG2_E), lowest, -math.inf).exp2_()
+    if factors is None:
+        values.mul_(_LOG2_E)
+    else:
+        torch.add(factors.log2(), values, alpha=_LOG2_E, out=values)
+    return torch.threshold_(values, lowest, -math.inf).exp2_()
 
 
 def sum_of_softplus(values: Tensor) -> Tensor:
@@ -176,6 +180,10 @@ class Blocks:
         """Return the logits of the block's rows, in ``out`` or else in shared scratch."""
         out = product(operand, self.cast.T, self.values(len(operand)) if out is None else out)
         return out.mul_(self.inverse_norms[block.rows]) if self.scales_logits else out
+
+    def divisors(self, block: Block) -> Tensor | None:
+        """What the block's exponentials are multiplied by, so that products can read them."""
+        return self.inverse_norms[block.rows] if self.direct and self.scales_logits else None
 
     def by_class(self, logits: Tensor) -> Tensor:
         return logits.unflatten(0, (-1, self.spec.sub_centers))
