@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 from toy_data import QUICK, write_images
 
+from largemargin.ops.deferred.terms import Terms
 from largemargin.training import RunFolder, Settings, _loop, _recipe, resume, train
 
 pytestmark = pytest.mark.usefixtures("no_picture")
@@ -78,8 +79,8 @@ def test_a_large_head_gets_a_fused_optimiser_and_the_same_run(
     train(features, tmp_path / "switched", settings, stop_after=4)
     monkeypatch.setattr("largemargin.training._recipe._LARGE_HEAD", 1)
     monkeypatch.setattr("largemargin.ops.rivals.small._MOST_LOGITS", 0)
-    spent = []
-    monkeypatch.setattr("largemargin.ops.deferred.terms.Terms.spend", lambda _: spent.append(1))
+    spent, spend = [], Terms.spend
+    monkeypatch.setattr(Terms, "spend", lambda terms: spent.append(spend(terms)))
 
     resume(RunFolder.open(tmp_path / "switched"))
 
