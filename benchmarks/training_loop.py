@@ -20,8 +20,8 @@ from largemargin.training import Settings, resolve_device, train
 ROWS, BATCH_SIZE, ROUNDS = 8192, 64, 5
 # The shape of a sample, the classes, and steps for a few seconds on a CPU.
 CASES = {
-    "residual-small, 28 x 28": ((1, 28, 28), 10, 200),
-    "residual-mlp, 512 features": ((512,), 1000, 600),
+    "residual-small, 28 x 28": ((1, 28, 28), 10, 100),
+    "residual-mlp, 512 features": ((512,), 1000, 300),
 }
 
 
