@@ -15,12 +15,12 @@ def quality(monkeypatch):
 
 
 def test_the_table_has_the_spread_and_counts_failures(quality):
-    key = {"task": "toy", "backbone": None, "margin": "arcface"}
+    key = {"task": "toy", "backbone": "mlp", "steps": 1500, "margin": "arcface"}
     results = [key | {"error": 0.1, "seconds": 3}, key | {"error": 0.14, "seconds": 5}]
 
     row = quality.tabulate([*results, key | {"failure": "collapsed"}]).splitlines()[-1]
 
-    assert row == "| toy | arcface | 3 (1 failed) | 12.0 ± 2.8 |  |  |  | 4 |"
+    assert row == "| toy, mlp, 1,500 steps | arcface | 3 (1 failed) | 12.0 ± 2.8 |  |  |  | 4 |"
 
 
 def test_an_open_set_is_measured_once_for_each_seed(quality, tmp_path, monkeypatch, capsys):

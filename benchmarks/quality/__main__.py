@@ -33,10 +33,11 @@ def measure(task: Task, root: Path, **options: Any) -> Result:
     task.prepare(root)
     options["margin"], _, rule = options["margin"].partition("+")
     options["rivals"] = rule or None
+    settings = task.settings | {name: value for name, value in options.items() if value is not None}
     with tempfile.TemporaryDirectory() as run:
         start = time.process_time()
         try:
-            summary = train(root / task.data, run, Settings(**task.settings, **options))
+            summary = train(root / task.data, run, Settings(**settings))
         except TrainingFailedError as error:
             return {"failure": str(error)}
         result = {"error": summary["test_error"], "seconds": time.process_time() - start}
@@ -49,10 +50,11 @@ def measure(task: Task, root: Path, **options: Any) -> Result:
 
 
 def tabulate(results: list[Result]) -> str:
-    """Return a Markdown table with a row for each task, backbone and margin."""
+    """Return a Markdown table with a row for each task, recipe and margin."""
     groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
-        task = ", ".join(filter(None, (result["task"], result["backbone"])))
+        steps = result["steps"] and f"{result['steps']:,} steps"
+        task = ", ".join(filter(None, (result["task"], result["backbone"], steps)))
         groups.setdefault((task, result["margin"]), []).append(result)
     rows = [["Task", "Margin", "Seeds", *_FIGURES.values(), "CPU seconds"]]
     rows.append(["---"] * len(rows[0]))
@@ -82,6 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--margins", nargs="+", default=["softmax", "lsoftmax"], metavar="NAME[+RULE]")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
     add("--backbone", metavar="NAME", help="in place of each task's default")
+    add("--steps", type=int, metavar="N", help="in place of each task's default")
     add("--log", type=Path, help="add each result to this file, and skip the runs that it holds")
     options = parser.parse_args(arguments)
     lines = (
@@ -89,7 +92,12 @@ def main(arguments: list[str] | None = None) -> None:
     )
     logged, results = [json.loads(line) for line in lines], []
     for task, margin, seed in product(options.tasks, options.margins, options.seeds):
-        settings = {"margin": margin, "seed": seed, "backbone": options.backbone}
+        settings = {
+            "margin": margin,
+            "seed": seed,
+            "backbone": options.backbone,
+            "steps": options.steps,
+        }
         key = {"task": task, **settings}
         result = next((old for old in logged if key.items() <= old.items()), None)
         if result is None:
