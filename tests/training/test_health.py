@@ -46,11 +46,12 @@ def test_class_weights_that_fall_together_blame_the_scale(tmp_path):
         train(data, tmp_path / "run", settings)
 
 
-def test_features_that_fall_together_are_named(tmp_path):
+@pytest.mark.parametrize("margin", ["lsoftmax", "sphereface2"])
+def test_features_that_fall_together_are_named(tmp_path, margin):
     data = write(tmp_path, np.ones((200, 4)), np.arange(200) % 4)
 
     with pytest.raises(TrainingFailedError, match=r"features collapsed"):
-        train(data, tmp_path / "run", Settings(steps=60, backbone="mlp"))
+        train(data, tmp_path / "run", Settings(margin, steps=60, backbone="mlp"))
 
 
 @pytest.mark.parametrize("common", [0.5, 0.9])

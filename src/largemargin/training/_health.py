@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from largemargin.margins import SphereFace2
 from largemargin.training._inference import evaluating
 from largemargin.training._job import Job
 from largemargin.training._metrics import Row
@@ -73,6 +74,8 @@ class Health:
         if problem := self._crowded_weights():
             return problem
         accuracy, guess, entropy, closeness = _measure(self._job)
+        if isinstance(self._job.model.head.margin, SphereFace2):
+            entropy = min(entropy, math.log(2))  # Its plain loss knows only the best rival.
         # With a rare class, useful probabilities can still never outvote the commonest label.
         informed = fmean(row["plain_loss"] for row in self._recent) < 0.95 * entropy
         if guess < 1 and not informed and _is_near(accuracy, guess):
@@ -170,11 +173,12 @@ def _measure(job: Job) -> _Sample:
             parts.append((features.cpu()[counted], predicted[counted], labels[counted]))
     features, predicted, labels = map(torch.cat, zip(*parts, strict=True))
     shares = labels.unique(return_counts=True)[1] / len(labels)
+    length = F.normalize(features.float()).mean(0).norm().item()
     own = [
         (predicted == labels).float().mean().item(),
         max(shares.tolist(), default=1),
         torch.special.entr(shares).sum().item(),
-        _mean_cosine(F.normalize(features.float()).mean(0).norm().item(), len(features)),
+        _mean_cosine(length, len(features)) if features.any() else 1.0,  # All at zero is together.
     ]
     return _Sample(*average([own], job.device)[0])
 
