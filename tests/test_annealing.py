@@ -2,12 +2,14 @@
 
 import copy
 import math
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_all_near, assert_near, batch_for, head_with, with_grads
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from largemargin import AdaFace, ArcFace, InverseDecay, LSoftmax, MarginHead, SelfPaced
 from largemargin.functional import margin_cross_entropy
@@ -125,3 +127,17 @@ def test_a_result_that_is_changed_in_place_still_counts():
     head.logits(x, labels).div_(2).sum().backward()
 
     assert head.step == 2
+
+
+def test_a_scale_that_replaces_an_open_one_gives_the_papers_margin():
+    assert replace(ArcFace(), scale=64) == ArcFace(0.5, 64, anneal=0)
+
+
+def test_selective_checkpointing_may_keep_the_products(backend):
+    head = MarginHead(6, 5, ArcFace(scale=8), backend=backend)
+    x, labels = batch_for(head)
+    keeping = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    loss = checkpoint(head, x, labels, use_reentrant=False, context_fn=keeping)
+
+    assert_all_near(with_grads(loss, x, head.weight), with_grads(head(x, labels), x, head.weight))

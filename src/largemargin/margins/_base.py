@@ -91,8 +91,7 @@ class Margin(ABC):
             hint = ' Or leave it at "auto".'
             self.settle("scale", check_number("scale", self.scale, above=True, hint=hint))
         if self.anneal is None:
-            is_paced = self.scale == "auto" and not self.has_warm_up
-            self.settle("anneal", _AUTO_ANNEAL if is_paced else 0.0)
+            self.settle("anneal", None if self.scale == "auto" else 0.0)
         elif not isinstance(self.anneal, (InverseDecay, SelfPaced)):
             hint = " It is a constant lambda, or else an InverseDecay or a SelfPaced."
             self.settle("anneal", check_number("anneal", self.anneal, hint=hint))
@@ -140,6 +139,8 @@ class Margin(ABC):
         for name, value in published._settings():
             if value is not None and getattr(self, name) is None:
                 numbers[name] = round(value * share, 3)
+        if self.anneal is None and not self.has_warm_up:
+            numbers["anneal"] = _AUTO_ANNEAL
         return replace(self, **numbers)
 
     @property
@@ -222,6 +223,6 @@ class Margin(ABC):
             if isinstance(value, Tensor)
             else f"{name}={value!r}"
             for name, value in self._settings()
-            if isinstance(value, Tensor) or name not in unsaid or value != unsaid[name]
+            if isinstance(value, Tensor) or name not in unsaid or (value or 0) != unsaid[name]
         )
         return f"{type(self).__name__}({', '.join(shown)})"

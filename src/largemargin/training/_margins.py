@@ -85,7 +85,7 @@ def build_margin(name: str, options: dict[str, Any]) -> Margin:
         raise ValueError(f"{name} has no setting {unknown[0]}. It has {', '.join(known)}.")
     if options.get("anneal") == "self-paced" and "scale" in known:
         # As by default: all of an additive margin, where `SelfPaced()` suits a multiplied angle.
-        options = {**options, "anneal": margins.ArcFace().anneal}
+        options = {**options, "anneal": margins.ArcFace().for_classes(2).anneal}
     elif "anneal" in options:
         options = {**options, "anneal": parse_anneal(str(options["anneal"]))}
     try:

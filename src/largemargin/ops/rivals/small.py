@@ -86,7 +86,7 @@ class _SmallScores(torch.autograd.Function):
             column = norms.unsqueeze(1)
             to_logits = column.reciprocal() if to_logits is None else to_logits / column
         if to_logits is not None:
-            logits.mul_(to_logits)
+            logits = logits * to_logits  # Selective checkpointing may hold on to the product.
         anchor, spread = logits.gather(0, at_label).squeeze_(0) if spec.smoothing else None, []
         shifted = logits if offsets is None else logits + offsets.unsqueeze(1)
         if anchor is not None:
