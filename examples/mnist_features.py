@@ -6,6 +6,7 @@ MNIST_FOLDER holds the four IDX files. The net and the loop are plain PyTorch.
 """
 
 import argparse
+import math
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,7 @@ def build_net() -> nn.Module:
 
 def train(pixels: Tensor, labels: Tensor, m: int, steps: int) -> tuple[nn.Module, MarginHead]:
     torch.manual_seed(0)
-    net, head = build_net(), MarginHead(2, 10, LSoftmax(m, anneal=SelfPaced(minimum=2)))
+    net, head = build_net(), MarginHead(2, 10, LSoftmax(m, anneal=SelfPaced(2, cap=math.inf)))
     optimizer = torch.optim.Adam([*net.parameters(), *head.parameters()])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.01, total_steps=steps)
     for _ in trange(steps, desc=f"m = {m}"):
