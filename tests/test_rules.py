@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -94,6 +95,8 @@ def test_the_labelled_logits_follow_the_formula(rule):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_products_cost_only_their_rounding(rule, backend, dtype):
     head = head_for(rule, 200, 40, backend=backend)
+    if head.margin_bias is not None:  # At its own start its gradient cancels to nearly nothing.
+        head.margin_bias.data.fill_(head.margin.first_bias(head.num_classes))
     x, labels = batch_for(head, 20)
     expected = results_of(loss_by_hand(head, x, labels), x, head)
 
@@ -261,7 +264,8 @@ def test_curriculars_mean_moves_in_training_only_and_ignores_a_bad_batch():
     [(SphereFace2(), 1000), (SphereFace2(0.5, 64), 2), (SphereFace2(kind="arc"), 30)],
     ids=str,
 )
-def test_sphereface2s_bias_starts_with_no_gradient(margin, classes):
+def test_the_authors_first_bias_has_no_gradient_at_right_angles(margin, classes):
+    margin = replace(margin, initial_bias=margin.first_bias(classes))
     head = MarginHead(2, classes, margin, dtype=torch.float64)
     head.weight.data = torch.tensor([[1.0, 0]]).double().repeat(classes, 1)
 
@@ -269,6 +273,18 @@ def test_sphereface2s_bias_starts_with_no_gradient(margin, classes):
 
     assert abs(with_grads(loss, head.margin_bias)[1]) < 1e-9
     assert_near(SphereFace2(0.4, 40).first_bias(1000), 7.943, 1e-4)
+
+
+@pytest.mark.parametrize("width", [2, 8, 256])
+@pytest.mark.parametrize("kind", ["cos", "arc"])
+def test_sphereface2s_bias_starts_with_no_gradient_on_random_features(width, kind):
+    torch.manual_seed(0)
+    head = MarginHead(width, 200, SphereFace2(kind=kind))
+
+    head(torch.randn(8000, width), torch.randint(200, (8000,))).backward()
+
+    # The labels alone pull on it with 0.7.
+    assert abs(head.margin_bias.grad) < 0.1
 
 
 def test_the_functional_form_takes_what_a_head_holds():

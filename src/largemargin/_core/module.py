@@ -333,7 +333,7 @@ class HeadBase(WholeState):
             odds = (margin.scale - LEARNT_SCALES[0]) / (LEARNT_SCALES[1] - margin.scale)
             tensor.fill_(math.log(odds))
         elif name == "margin_bias":
-            tensor.fill_(margin.first_bias(self.num_classes))
+            tensor.fill_(margin.first_bias(self.num_classes, self.in_features))
         elif name in _RUNNING:
             tensor.copy_(self._first_running(name, tensor.device))  # type: ignore[arg-type]
         elif name == "_compiled_stats":

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from largemargin._checks import check_choice, check_number
@@ -10,6 +11,7 @@ from largemargin.margins._base import Margin, Scale
 from largemargin.margins._target import Target
 
 _SCALE = 32.0
+_ANGLES = 1001  # Odd, so that a right angle is among them.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class SphereFace2(Margin):
         balance: The label's share of the loss; the paper's lambda.
         kind: ``"cos"`` (type C) or ``"arc"`` (type A).
         rival_margin: Whether the rivals have the margin too.
-        initial_bias: The first ``b``. By default it has no gradient while all cosines are 0.
+        initial_bias: The first ``b``. By default it is `first_bias` for the head's size.
     """
 
     m: float = 0.2
@@ -61,20 +63,34 @@ class SphereFace2(Margin):
         # Rounding may put a cosine below -1, where a fractional power is NaN.
         return 2 * ((cos + 1) / 2).relu() ** self.t - (1 + m)
 
-    def first_bias(self, num_classes: int) -> float:
-        """Return the value that ``b`` starts at."""
+    def first_bias(self, num_classes: int, in_features: int | None = None) -> float:
+        """Return the value that ``b`` starts at: where its mean gradient is 0 on random directions.
+
+        Without ``in_features`` every cosine counts as 0, which gives the authors' value. That is
+        too high for narrow features, where many rivals start close and swamp the first steps.
+        """
         if self.initial_bias is not None:
             return self.initial_bias
         m, scale = self.m * (self.warmup_start if self.has_warm_up else 1), float(self.scale)
+        angles, density = np.array([math.pi / 2]), np.ones(1)
+        if in_features is not None:
+            angles = (np.arange(_ANGLES) + 0.5) * math.pi / _ANGLES
+            density = np.sin(angles) ** max(in_features - 2, 0)
 
-        def logit(m: float) -> float:
-            cos, added = (math.sin(m), 0.0) if self.kind == "arc" else (0.0, m)
+        def logits(m: float) -> np.ndarray:
+            turn, added = (m, 0.0) if self.kind == "arc" else (0.0, m)
+            cos = np.cos(np.minimum(angles - turn, math.pi))
             return scale * (2 * ((cos + 1) / 2) ** self.t - 1 + added)
 
-        own, rival = logit(-m), logit(m if self.rival_margin else 0.0)
+        def total_sigmoid(logits: np.ndarray) -> float:
+            return float(density @ np.exp(-np.logaddexp(0, -logits)))
+
+        own, rival = logits(-m), logits(m if self.rival_margin else 0.0)
         odds = self.balance / ((1 - self.balance) * (num_classes - 1))
-        root = math.hypot(1 - odds, 2 * math.sqrt(odds) * math.exp((own - rival) / 2))
-        # Two forms of one root of a quadratic, each where it does not cancel.
-        if odds > 1:
-            return math.log((odds - 1 + root) / 2) - own
-        return math.log(2 * odds / (1 - odds + root)) - rival
+        high = scale * (1 + m) + abs(math.log(odds)) + 1
+        low = -high
+        for _ in range(60):
+            bias = (low + high) / 2
+            is_high = total_sigmoid(rival + bias) > odds * total_sigmoid(-own - bias)
+            low, high = (low, bias) if is_high else (bias, high)
+        return bias
