@@ -192,6 +192,7 @@ def glyph(seed, side, colours):
         (lambda i: photo(i / 7, i, (32, 32)), 8, True),
         (lambda i: photo(i / 7, i, (32, 32)), 10_000, False),
         (lambda i: photo(i / 7, i, (16, 16)), 8, False),
+        (lambda i: photo(i / 7, i, (16, 60)), 8, False),
         (lambda i: glyph(i, 28, ("black", "white")), 8, False),
         (lambda i: glyph(i, 105, ("ivory", "navy")), 8, False),
     ],

@@ -31,8 +31,8 @@ def choose_start(settings: Settings, samples: Samples, natural: ImageFormat) -> 
     side = max(natural.height, natural.width)
     if settings.image_size and max(settings.image_size) < _SMALLEST_INPUT:
         return Choice(False, f"the image size is set below {_SMALLEST_INPUT}")
-    if side < _SMALLEST_PHOTO:
-        return Choice(False, f"the images are under {_SMALLEST_PHOTO} pixels a side")
+    if min(natural.height, natural.width) < _SMALLEST_PHOTO:
+        return Choice(False, f"the images are under {_SMALLEST_PHOTO} pixels high or wide")
     if side <= _TINY and len(samples) >= _MANY:
         return Choice(False, "this is a large set of tiny images")
     factor = min(1, _LARGEST_GLYPH / side)
