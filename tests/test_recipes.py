@@ -1,6 +1,7 @@
 """What other libraries' recipes hand a head: soft labels, mined rows, ramps and new classes."""
 
 import math
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -78,9 +79,13 @@ def test_the_head_stands_in_for_a_metric_learning_loss(miner):
     mined = miner(x, labels)
     nothing = tuple(rows[:0] for rows in mined)
 
-    for arguments in [(mined,), (None,), (nothing,), (mined, x, labels)]:
-        assert_near(head(x, labels, *arguments), theirs(x, labels, *arguments))
-    assert_near(losses.MultipleLosses([head], [miner])(x, labels), theirs(x, labels, mined))
+    for indices in (mined, None):
+        assert_near(head(x, labels, indices), theirs(x, labels, indices))
+    assert_near(head(x, labels, mined, x, labels), theirs(x, labels, mined))
+    # With nothing mined, the peer's version 2 uses every row and its version 3 none.
+    assert_near(head(x, labels, nothing), theirs(x, labels))
+    if version("pytorch-metric-learning").startswith("2."):  # Version 3 wraps only its own losses.
+        assert_near(losses.MultipleLosses([head], [miner])(x, labels), theirs(x, labels, mined))
     with pytest.raises(ValueError, match="ref_emb"):
         head(x, labels, None, x.clone(), labels)
 
