@@ -29,6 +29,7 @@ class Update:
         self.parameter, self.weight, self.rule = parameter, _local(parameter), rule
         self.state = {name: _local(rows) for name, rows in rule.rows.items()}
         self.rounding = None
+        self._wide: dict[str, Tensor] = {}
         if parameter.dtype in DROPPED_BITS:
             state["roundings"] = state.get("roundings", 0) + 1
             self.rounding = Rounding(state["roundings"])
@@ -41,6 +42,7 @@ class Update:
             self._from_terms(grad.terms)
         elif self.weight.numel():
             self._from_dense(_local(grad))
+        self._wide.clear()
 
     def whole(self) -> Part | None:
         """Return the update as one part, if its gradient is dense and its dtype needs no care."""
@@ -111,13 +113,21 @@ class Update:
         each = _rows_in(_GPU_WIDENED_NUMBERS if on_gpu(weight) else _CPU_WIDENED_NUMBERS, weight)
         for start in range(0, len(weight), each):
             rows = slice(start, start + each)
-            narrow = _part({"": weight, **state}, rows)
-            wide = {name: _widened(values) for name, values in narrow.items()}
+            narrow = _part({"weight": weight, **state}, rows)
+            wide = {name: self._widened(name, values) for name, values in narrow.items()}
             wide_state = {name: wide[name] for name in state}
-            self.rule.apply_([Part(wide[""], _widened(grad[rows]), wide_state)])
+            self.rule.apply_([Part(wide["weight"], self._widened("grad", grad[rows]), wide_state)])
             for name, values in narrow.items():
                 if wide[name] is not values:
                     self.rounding.store_(values, wide[name])
+
+    def _widened(self, role: str, values: Tensor) -> Tensor:
+        """Return a contiguous float32 copy, in the memory of the last: fresh pages are slow."""
+        if values.dtype not in DROPPED_BITS:
+            return values
+        if role not in self._wide or len(self._wide[role]) < len(values):
+            self._wide[role] = values.new_empty(values.shape, dtype=torch.float32)
+        return self._wide[role][: len(values)].copy_(values)
 
 
 def run_together(updates: list[Update]) -> None:
@@ -163,9 +173,3 @@ def _part(state: RowState, rows: slice | None) -> RowState:
 
 def _rows_in(numbers: int, like: Tensor) -> int:
     return max(numbers // max(math.prod(like.shape[1:]), 1), 1)
-
-
-def _widened(values: Tensor) -> Tensor:
-    if values.dtype not in DROPPED_BITS:
-        return values
-    return values.to(torch.float32, memory_format=torch.contiguous_format)
