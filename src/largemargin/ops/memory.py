@@ -1,5 +1,6 @@
 """Large CPU buffers without their page faults, which would take a fifth of a step."""
 
+import functools
 import math
 import weakref
 from collections.abc import Hashable
@@ -10,9 +11,20 @@ from torch import Tensor
 
 _LARGE_BYTES = 2**22
 _ALIGNMENT = 64
+_BELOW_GLIBCS_LIMIT = 2**25 - 2**16
 # For each weight, the buffers that its last step has finished with. They go when the weight does.
 _SPARE: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, np.ndarray]]
 _SPARE = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def keep_freed_blocks() -> None:
+    """Spare page faults to the results of ops that take no ``out``, such as oneDNN's products.
+
+    glibc hands freed memory back to the system beyond twice the largest block, of up to 32 MiB,
+    that the process has ever freed (see mallopt(3)). This block is never touched.
+    """
+    np.empty(_BELOW_GLIBCS_LIMIT, dtype=np.uint8)
 
 
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -29,6 +41,7 @@ def step_buffer(
     """
     if not weight.is_cpu:
         return weight.new_empty(shape, dtype=dtype)
+    keep_freed_blocks()
     spare = _SPARE.setdefault(weight.untyped_storage(), {})
     return _allocate(shape, dtype, weight.device, spare, role)
 

@@ -21,17 +21,20 @@ _FEW_ROWS = 64
 _TRANSPOSED_PIECES = 4
 
 
-def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """Return ``left @ right``, outside autograd. ``out``, if given, may have another dtype."""
+def product(
+    left: Tensor, right: Tensor, out: Tensor | None = None, factor: Tensor | None = None
+) -> Tensor:
+    """Return ``left @ right * factor``, outside autograd. ``out`` may have another dtype."""
     if not _suits_onednn(left, right):
-        if out is None or out.dtype == left.dtype:
-            return torch.mm(left, right, out=out)
-        result = torch.mm(left, right)
+        fits = out is not None and out.dtype == left.dtype
+        result = torch.mm(left, right, out=out if fits else None)
     elif left.is_contiguous() or not left.T.is_contiguous():
         result = onednn_linear(left, right.T)
     else:
         result = _product_of_transposed(left.T, right)
-    return result if out is None else out.copy_(result)
+    if factor is not None:
+        return torch.mul(result, factor, out=result if out is None else out)
+    return result if out is None or out is result else out.copy_(result)
 
 
 def linear(left: Tensor, right: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from largemargin._torch import can_read
+from largemargin.ops.columns import column_max, column_sum, weighted_column_sum
 from largemargin.ops.precision import working_dtype
 from largemargin.ops.products import product
 from largemargin.ops.rivals import bends, factors, geometry
@@ -82,7 +83,7 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
         if spec.smoothing:
             above, weights = logits - anchor, problem.class_weight
             spread += above.sum(0) if weights is None else weights[block.classes] @ above
-        previous, peak = peak, torch.maximum(peak, blocks.mask_labels_(logits, block).amax(0))
+        previous, peak = peak, torch.maximum(peak, column_max(blocks.mask_labels_(logits, block)))
         fading = (previous - peak).exp_()
         total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
         if pull is not None:
@@ -115,8 +116,8 @@ class _Nearest:
             found, where = top_k(logits.T, len(logits), self.k)
             self.logits, order = torch.cat([self.logits, found], 1).topk(self.k)
             self.places = torch.cat([self.places, where + block.classes.start], 1).gather(1, order)
-        self.best = torch.maximum(self.best, self.logits[:, 0] if self.k else logits.amax(0))
-        logits.scatter_(0, places, of_labels)
+        self.best = torch.maximum(self.best, self.logits[:, 0] if self.k else column_max(logits))
+        logits[places, blocks.columns] = of_labels
 
     def classes(self) -> Tensor:
         return self.places.masked_fill(self.logits == -torch.inf, -1).T
@@ -240,16 +241,16 @@ def _exponentiate_(logits: Tensor, peak: Tensor, blocks: Blocks, block: Block) -
     """Replace the logits by ``exp(logit - block.shift)``; return ``sum(exp(logit - peak))``."""
     if logits.dtype != peak.dtype and block.shift is not None and _fits_unshifted(peak):
         block.shift.zero_()
-        return logits.exp_().sum(0) * peak.neg().exp_()
+        return column_sum(logits.exp_(), peak.dtype) * peak.neg().exp_()
     if block.shift is not None:
         block.shift.copy_(peak)
     if (inverses := blocks.divisors(block)) is not None:
-        return (inverses.reciprocal().T @ exp_(logits.sub_(peak), inverses)).squeeze_(0)
+        return weighted_column_sum(exp_(logits.sub_(peak), inverses), inverses.reciprocal()[:, 0])
     if logits.dtype == peak.dtype:
-        return exp_(logits.sub_(peak)).sum(0)
+        return column_sum(exp_(logits.sub_(peak)), peak.dtype)
     shares = exp_(blocks.values(len(logits)).copy_(logits).sub_(peak))
     logits.copy_(shares)
-    return shares.sum(0)
+    return column_sum(shares, peak.dtype)
 
 
 def _fits_unshifted(peak: Tensor) -> bool:

@@ -120,6 +120,7 @@ class Blocks:
         self.scaled = geometry.scale_features(self.features.detach(), spec.scale)
         self.cast = self.scaled.to(block_dtype(self.features.dtype, spec)).contiguous()
         self.labels = masked_labels(problem, spec)
+        self.columns = torch.arange(len(self.features), device=self.labels.device)
         # Rows that are cast anyway are set to length 1 on the way. Otherwise the logits are scaled.
         self.casts = self.cast.dtype != self.features.dtype
         self.scales_logits = spec.unit_weight and not self.casts
@@ -178,8 +179,9 @@ class Blocks:
 
     def logits(self, block: Block, operand: Tensor, out: Tensor | None) -> Tensor:
         """Return the logits of the block's rows, in ``out`` or else in shared scratch."""
-        out = product(operand, self.cast.T, self.values(len(operand)) if out is None else out)
-        return out.mul_(self.inverse_norms[block.rows]) if self.scales_logits else out
+        out = self.values(len(operand)) if out is None else out
+        inverses = self.inverse_norms[block.rows] if self.scales_logits else None
+        return product(operand, self.cast.T, out, inverses)
 
     def divisors(self, block: Block) -> Tensor | None:
         """What the block's exponentials are multiplied by, so that products can read them."""
@@ -217,4 +219,6 @@ class Blocks:
         # Adding 0 or -inf needs no list of the rows concerned, which would make a device wait.
         places, is_label = self.label_places(block)
         hidden = logits.new_zeros(places.shape).masked_fill_(is_label, -torch.inf)
+        if logits.is_cpu:  # Where a scatter into half precision copies the whole block twice.
+            return logits.index_put_((places, self.columns), hidden, accumulate=True)
         return logits.scatter_add_(0, places, hidden)

@@ -2,25 +2,31 @@
 
 The label's dot product is read from the logits, and its gradient goes back through the same two
 products as the rivals', so no row is gathered or scattered. That is exact while no length is
-extreme, which Python can check here; any other batch is left to the op.
+extreme, which Python can check here; any other batch is left to the op. Where products in bfloat16
+pay, the labels' rows are kept out of them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from largemargin._torch import has_dispatch_mode
+from largemargin.ops.columns import column_max
+from largemargin.ops.memory import keep_freed_blocks
 from largemargin.ops.precision import without_autocast
 from largemargin.ops.products import product
 from largemargin.ops.rivals import geometry
 from largemargin.ops.rivals.blocks import exp_, flush_subnormals_
 from largemargin.ops.rivals.contract import Problem, Scored, Scores, Spec, read_table
-from largemargin.ops.rivals.op import grads_by_formula, is_tiny
+from largemargin.ops.rivals.op import grads_by_formula
 
 _MOST_LOGITS = 2**20
 _MOST_WEIGHTS = 2**20
 _COPIES = 4
+# With less, float32 products cost less than the casts and the labels' rows.
+_NARROW_CLASSES, _NARROW_MULTIPLICATIONS = 128, 2**22
 _LENGTHS = (1e-9, 1e9)
 # Up to here the sine follows from the cosine with at most five times its error.
 _WELL_OFF_THE_POLES = 0.98
@@ -39,7 +45,6 @@ def score_small(problem: Problem, spec: Spec) -> Scores | None:
         and logits <= min(_MOST_LOGITS, spec.budget // (_COPIES * weight.itemsize))
         and weight.numel() <= _MOST_WEIGHTS
         and weight.itemsize >= max(features.itemsize, 4)
-        and (spec.dtype != torch.bfloat16 or is_tiny(problem, spec))
     ):
         return None
     if features.dtype != weight.dtype:
@@ -48,6 +53,7 @@ def score_small(problem: Problem, spec: Spec) -> Scores | None:
     shortest, longest = torch.cat(norms).aminmax()
     if not (_LENGTHS[0] < shortest.item() and longest.item() < _LENGTHS[1]):
         return None
+    keep_freed_blocks()
     constants: list[Tensor] = []
     log_total, feature_norm, dot, cos, weight_norm, *spread = _SmallScores.apply(
         features, weight, problem.offsets, (problem, spec, norms, constants)
@@ -65,8 +71,27 @@ def score_small(problem: Problem, spec: Spec) -> Scores | None:
     )  # fmt: skip
 
 
+class _Saved(NamedTuple):
+    features: Tensor
+    weight: Tensor
+    labels: Tensor
+    offsets: Tensor | None
+    feature_norm: Tensor
+    norms: Tensor  # Of all the weight's rows.
+    weight_norm: Tensor
+    lengths: Tensor  # feature_norm * weight_norm
+    cos: Tensor
+    shares: Tensor  # (C, B): exp(logit - peak), and 0 for the labels.
+    total: Tensor
+    logits: Tensor | None  # If lengths divide them.
+    narrow_features: Tensor | None = None
+    narrow_weight: Tensor | None = None
+    label_rows: Tensor | None = None
+
+
 class _SmallScores(torch.autograd.Function):
-    # The logits are laid out (C, B): few classes would be too short a row to vectorise.
+    # The logits are laid out (C, B): few classes would be too short a row to vectorise. There are
+    # few copies of them, as fresh memory costs more than the arithmetic.
 
     @staticmethod
     def forward(
@@ -75,30 +100,36 @@ class _SmallScores(torch.autograd.Function):
         problem, spec, (feature_norm, norms), constants = call
         labels = problem.labels
         at_label = labels.unsqueeze(0)
-        logits = product(weight, features.T)
-        dot, weight_norm = logits.gather(0, at_label).squeeze_(0), norms.index_select(0, labels)
+        narrow: tuple[Tensor, ...] = ()
+        if _narrow_pays(features, weight, spec):
+            narrow = features.to(spec.dtype), weight.to(spec.dtype), weight.index_select(0, labels)
+            logits = product(narrow[1], narrow[0].T).float()
+            dot = (features * narrow[2]).sum(1)
+        else:
+            logits = product(weight, features.T)
+            dot = logits.gather(0, at_label).squeeze_(0)
+        if has_dispatch_mode():  # Selective checkpointing may hold on to the product.
+            logits = logits.clone()
+        weight_norm = norms.index_select(0, labels)
         lengths = feature_norm * weight_norm
         cos = dot / lengths
-        to_logits = None  # What turns a dot product into a logit.
-        if spec.scale is not None:
-            to_logits = feature_norm.reciprocal().mul_(spec.scale)
-        if spec.unit_weight:
-            column = norms.unsqueeze(1)
-            to_logits = column.reciprocal() if to_logits is None else to_logits / column
-        if to_logits is not None:
-            logits = logits * to_logits  # Selective checkpointing may hold on to the product.
+        is_divided = spec.unit_weight or spec.scale is not None
+        _divide_by_lengths_(logits, feature_norm, norms, spec)
         anchor, spread = logits.gather(0, at_label).squeeze_(0) if spec.smoothing else None, []
-        shifted = logits if offsets is None else logits + offsets.unsqueeze(1)
+        shares = logits if offsets is None else logits + offsets.unsqueeze(1)
         if anchor is not None:
-            above, weights = shifted - anchor, problem.class_weight
+            above, weights = shares - anchor, problem.class_weight
             spread = [above.sum(0) if weights is None else weights @ above]
-        shares = shifted.scatter(0, at_label, -torch.inf)
-        peak = shares.amax(0)
+        if is_divided and shares is logits:
+            shares = shares.scatter(0, at_label, -torch.inf)
+        else:
+            shares.scatter_(0, at_label, -torch.inf)
+        peak = column_max(shares)
         total = exp_(shares.sub_(peak)).sum(0)
         constants += [peak, peak if anchor is None else anchor]
         ctx.save_for_backward(
-            features, weight, labels, feature_norm, weight_norm, cos, norms, lengths,
-            shares, total, to_logits, None if to_logits is None else logits, offsets,
+            features, weight, labels, offsets, feature_norm, norms, weight_norm, lengths, cos,
+            shares, total, logits if is_divided else None, *narrow,
         )  # fmt: skip
         ctx.class_weight, ctx.spec = problem.class_weight, spec
         ctx.set_materialize_grads(False)
@@ -106,58 +137,89 @@ class _SmallScores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, spec = ctx.saved_tensors, ctx.spec
+        saved, spec = _Saved(*ctx.saved_tensors), ctx.spec
         if not torch.is_grad_enabled():
-            with without_autocast(saved[1]):
+            with without_autocast(saved.weight):
                 return *_backward(saved, ctx.class_weight, spec, grads, ctx.needs_input_grad), None
 
         def outputs(scored: Scored) -> list[Tensor]:
             s = read_table(scored.table)
             return [s.log_total, s.feature_norm, s.dot, s.cos, s.weight_norm, s.spread]
 
-        problem = Problem(saved[0], saved[1], saved[2], ctx.class_weight, saved[-1])
+        problem = Problem(*saved[:3], ctx.class_weight, saved.offsets)
         found = grads_by_formula(problem, spec, outputs, (*grads, None)[:6])
         return found[0], found[1], found[4], None
 
 
 def _backward(
-    saved: tuple[Any, ...],
+    saved: _Saved,
     class_weight: Tensor | None,
     spec: Spec,
     grads: tuple[Tensor | None, ...],
     needs: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
-    features, weight, labels, feature_norm, weight_norm, cos, norms, lengths = saved[:8]
-    shares, total, to_logits, logits, _ = saved[8:]
+    features, weight, labels, _, feature_norm, norms, weight_norm, lengths, cos = saved[:9]
     of_total, of_feature_norm, of_dot, of_cos, of_weight_norm, *of_spread = grads
-    grad = torch.zeros_like(shares) if of_total is None else shares * (of_total / total)
-    if of_spread and of_spread[0] is not None:
-        grad += of_spread[0] if class_weight is None else class_weight.outer(of_spread[0])
+    factor = torch.zeros_like(cos) if of_total is None else of_total / saved.total
+
+    def of_logits(out: Tensor | None) -> Tensor:
+        grad = torch.mul(saved.shares, factor, out=out)
+        if of_spread and of_spread[0] is not None:
+            grad += of_spread[0] if class_weight is None else class_weight.outer(of_spread[0])
+        return grad
+
+    grad = of_logits(None)
     grad_offsets = grad.sum(1) if needs[2] else None
     # Whatever is divided by a length L gives it the gradient -sum(grad * value) / L.
     turn = torch.zeros_like(cos) if of_cos is None else of_cos * cos
     feature_pull, label_pull, weight_pull = turn, turn, None
-    if to_logits is not None:
-        pulls = grad * logits
-        feature_pull = turn if spec.scale is None else pulls.sum(0).add_(turn)
-        weight_pull = pulls.sum(1) if spec.unit_weight and needs[1] else None
-        grad.mul_(to_logits)
+    if saved.logits is not None:
+        grad.mul_(saved.logits)
+        feature_pull = turn if spec.scale is None else grad.sum(0).add_(turn)
+        weight_pull = grad.sum(1) if spec.unit_weight and needs[1] else None
+        _divide_by_lengths_(of_logits(grad), feature_norm, norms, spec)
     if of_cos is not None:
         of_dot = of_cos / lengths if of_dot is None else of_dot.addcdiv(of_cos, lengths)
-    if of_dot is not None:
+    rows = None if of_dot is None else saved.label_rows
+    if of_dot is not None and rows is None:
         grad.scatter_add_(0, labels.unsqueeze(0), of_dot.unsqueeze(0))
     flush_subnormals_(grad)
+    grad = grad if saved.narrow_weight is None else grad.to(spec.dtype)
 
     grad_features = grad_weight = None
     if needs[0]:
         if of_feature_norm is not None:
             feature_pull = feature_pull.addcmul(of_feature_norm, feature_norm, value=-1)
         along = (feature_pull / feature_norm).div_(feature_norm).unsqueeze_(1)
-        grad_features = product(grad.T, weight).addcmul_(features, along, value=-1)
+        grad_features = _times(grad.T, weight, saved.narrow_weight)
+        grad_features.addcmul_(features, along, value=-1)
+        if rows is not None and of_dot is not None:
+            grad_features.addcmul_(rows, of_dot.unsqueeze(1))
     if needs[1]:
         if of_weight_norm is not None:
             label_pull = label_pull.addcmul(of_weight_norm, weight_norm, value=-1)
         weight_pull = torch.zeros_like(norms) if weight_pull is None else weight_pull
         along = weight_pull.scatter_add_(0, labels, label_pull).div_(norms).div_(norms)
-        grad_weight = product(grad, features).addcmul_(weight, along.unsqueeze_(1), value=-1)
+        grad_weight = _times(grad, features, saved.narrow_features)
+        grad_weight.addcmul_(weight, along.unsqueeze_(1), value=-1)
+        if rows is not None and of_dot is not None:
+            grad_weight.index_add_(0, labels, features * of_dot.unsqueeze(1))
     return grad_features, grad_weight, grad_offsets
+
+
+def _narrow_pays(features: Tensor, weight: Tensor, spec: Spec) -> bool:
+    if spec.dtype != torch.bfloat16 or len(weight) < _NARROW_CLASSES:
+        return False
+    return features.numel() * len(weight) >= _NARROW_MULTIPLICATIONS
+
+
+def _divide_by_lengths_(values: Tensor, feature_norm: Tensor, norms: Tensor, spec: Spec) -> None:
+    """Turn dot products (C, B) into logits, or the logits' gradient into theirs."""
+    if spec.scale is not None:
+        values.div_(feature_norm / spec.scale)
+    if spec.unit_weight:
+        values.div_(norms.unsqueeze(1))
+
+
+def _times(grad: Tensor, operand: Tensor, narrow: Tensor | None) -> Tensor:
+    return product(grad, operand) if narrow is None else product(grad, narrow).float()

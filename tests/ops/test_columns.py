@@ -1,0 +1,30 @@
+import pytest
+import torch
+from support import relative_error
+
+from largemargin.ops.columns import column_max, column_sum, weighted_column_sum
+
+# Too small to split, in whole pieces, and with rows left over.
+every_shape = pytest.mark.parametrize("shape", [(5, 3), (1024, 37), (1021, 40), (263, 130)])
+
+
+@every_shape
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_maximum_is_found_in_any_row_and_nan_wins(shape, dtype):
+    values = torch.randn(shape).to(dtype)
+    values[-1, 0], values[0, 1], values[-2, 2] = 9, 8, torch.nan
+
+    for layout in (values, values.T.contiguous().T):
+        torch.testing.assert_close(
+            column_max(layout), values.amax(0), rtol=0, atol=0, equal_nan=True
+        )
+
+
+@every_shape
+def test_sums_take_every_row(shape):
+    values, weights = torch.rand(shape), torch.rand(shape[0])
+    exact = values.double()
+
+    assert relative_error(column_sum(values, torch.float32), exact.sum(0)) < 1e-6
+    assert relative_error(column_sum(values.bfloat16(), torch.float32), exact.sum(0)) < 2**-8
+    assert relative_error(weighted_column_sum(values, weights), weights.double() @ exact) < 1e-6
