@@ -56,12 +56,17 @@ def tail(
     log_odds = lead = None
     if state.training:
         # A prediction has the bias, and no offset that is for the loss only.
-        own, best = (plain if options.has_bias else rows.plain).detach(), scores.best
+        bare, best = plain.detach(), scores.best
+        own = bare if options.has_bias or offset is None else rows.plain.detach()
         lead = own - (
             best if is_rival is None else torch.where(is_rival, best.maximum(own.flip(0)), best)
         )
-        is_binary = isinstance(margin, SphereFace2)
-        log_odds = lead if is_binary else rivals_above(plain, scores.log_total).detach().neg()
+        if isinstance(margin, SphereFace2):
+            log_odds = lead
+        elif own is bare and best is scores.peak and is_rival is None:
+            log_odds = lead - scores.log_total.detach()  # Small heads count their ops.
+        else:
+            log_odds = rivals_above(plain, scores.log_total).detach().neg()
     target = rows.target(log_odds)
     logit, strength = _label_logit(margin, target, rows.scale, rows.warmup)
     logit, rise = logit if offset is None else logit + offset, None

@@ -12,6 +12,8 @@ from largemargin.margins._base import Margin, Scale
 from largemargin.margins._multiplicative import continue_falling
 from largemargin.margins._target import Target
 
+_CLEAR_OF_THE_TURN = 1e-6  # Beyond any rounding of its cosine.
+
 
 @dataclass(frozen=True)
 class NormFace(Margin):
@@ -130,7 +132,7 @@ def add_angle(target: Target, m: Tensor | float, easy_margin: bool = False) -> T
         return turned
     if easy_margin:
         return torch.where(cos > 0, turned, cos)
-    before_the_turn = cos > -cos_m
-    if can_read(cos) and before_the_turn.all():  # Nearly always, and small heads count ops.
-        return turned
-    return torch.where(before_the_turn, turned, cos - m * sin_m)
+    is_readable = not isinstance(m, Tensor) and can_read(cos) and cos.numel()
+    if is_readable and cos.detach().min().item() > _CLEAR_OF_THE_TURN - math.cos(m):
+        return turned  # Nearly always, and small heads count their ops.
+    return torch.where(cos > -cos_m, turned, cos - m * sin_m)

@@ -69,7 +69,7 @@ class SphereFace(_MultiplicativeMargin):
 
 def continue_falling(cos: Tensor, half_turns: Tensor) -> Tensor:
     """Return ``(-1)^k cos - 2k``: a cosine that goes on falling after ``k`` half turns."""
-    return (-2 * half_turns).addcmul(cos, (-1.0) ** half_turns)
+    return (cos * cos.new_full((), -1).pow(half_turns)).sub(half_turns, alpha=2)
 
 
 def _cos_of_multiple(cos: Tensor, m: int) -> Tensor:

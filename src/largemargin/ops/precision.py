@@ -29,4 +29,6 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
 
 
 def _autocast_is_on(tensor: Tensor) -> bool:
+    if tensor.is_cpu:
+        return torch.is_autocast_enabled("cpu")
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)

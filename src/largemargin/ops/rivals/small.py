@@ -84,14 +84,15 @@ class _Saved(NamedTuple):
     shares: Tensor  # (C, B): exp(logit - peak), and 0 for the labels.
     total: Tensor
     logits: Tensor | None  # If lengths divide them.
+    feature_divisor: Tensor | None
+    weight_divisor: Tensor | None
     narrow_features: Tensor | None = None
     narrow_weight: Tensor | None = None
     label_rows: Tensor | None = None
 
 
 class _SmallScores(torch.autograd.Function):
-    # The logits are laid out (C, B): few classes would be too short a row to vectorise. There are
-    # few copies of them, as fresh memory costs more than the arithmetic.
+    # The logits are laid out (C, B): few classes would be too short a row to vectorise.
 
     @staticmethod
     def forward(
@@ -114,7 +115,11 @@ class _SmallScores(torch.autograd.Function):
         lengths = feature_norm * weight_norm
         cos = dot / lengths
         is_divided = spec.unit_weight or spec.scale is not None
-        _divide_by_lengths_(logits, feature_norm, norms, spec)
+        divisors = (
+            None if spec.scale is None else feature_norm / spec.scale,
+            norms.unsqueeze(1) if spec.unit_weight else None,
+        )
+        _divide_(logits, *divisors)
         anchor, spread = logits.gather(0, at_label).squeeze_(0) if spec.smoothing else None, []
         shares = logits if offsets is None else logits + offsets.unsqueeze(1)
         if anchor is not None:
@@ -129,7 +134,7 @@ class _SmallScores(torch.autograd.Function):
         constants += [peak, peak if anchor is None else anchor]
         ctx.save_for_backward(
             features, weight, labels, offsets, feature_norm, norms, weight_norm, lengths, cos,
-            shares, total, logits if is_divided else None, *narrow,
+            shares, total, logits if is_divided else None, *divisors, *narrow,
         )  # fmt: skip
         ctx.class_weight, ctx.spec = problem.class_weight, spec
         ctx.set_materialize_grads(False)
@@ -160,24 +165,18 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     features, weight, labels, _, feature_norm, norms, weight_norm, lengths, cos = saved[:9]
     of_total, of_feature_norm, of_dot, of_cos, of_weight_norm, *of_spread = grads
-    factor = torch.zeros_like(cos) if of_total is None else of_total / saved.total
-
-    def of_logits(out: Tensor | None) -> Tensor:
-        grad = torch.mul(saved.shares, factor, out=out)
-        if of_spread and of_spread[0] is not None:
-            grad += of_spread[0] if class_weight is None else class_weight.outer(of_spread[0])
-        return grad
-
-    grad = of_logits(None)
+    grad = saved.shares * (0 if of_total is None else of_total / saved.total)
+    if of_spread and of_spread[0] is not None:
+        grad += of_spread[0] if class_weight is None else class_weight.outer(of_spread[0])
     grad_offsets = grad.sum(1) if needs[2] else None
     # Whatever is divided by a length L gives it the gradient -sum(grad * value) / L.
     turn = torch.zeros_like(cos) if of_cos is None else of_cos * cos
     feature_pull, label_pull, weight_pull = turn, turn, None
     if saved.logits is not None:
-        grad.mul_(saved.logits)
-        feature_pull = turn if spec.scale is None else grad.sum(0).add_(turn)
-        weight_pull = grad.sum(1) if spec.unit_weight and needs[1] else None
-        _divide_by_lengths_(of_logits(grad), feature_norm, norms, spec)
+        pulls = grad * saved.logits
+        feature_pull = turn if spec.scale is None else pulls.sum(0).add_(turn)
+        weight_pull = pulls.sum(1) if spec.unit_weight and needs[1] else None
+        _divide_(grad, saved.feature_divisor, saved.weight_divisor)
     if of_cos is not None:
         of_dot = of_cos / lengths if of_dot is None else of_dot.addcdiv(of_cos, lengths)
     rows = None if of_dot is None else saved.label_rows
@@ -213,12 +212,11 @@ def _narrow_pays(features: Tensor, weight: Tensor, spec: Spec) -> bool:
     return features.numel() * len(weight) >= _NARROW_MULTIPLICATIONS
 
 
-def _divide_by_lengths_(values: Tensor, feature_norm: Tensor, norms: Tensor, spec: Spec) -> None:
+def _divide_(values: Tensor, *divisors: Tensor | None) -> None:
     """Turn dot products (C, B) into logits, or the logits' gradient into theirs."""
-    if spec.scale is not None:
-        values.div_(feature_norm / spec.scale)
-    if spec.unit_weight:
-        values.div_(norms.unsqueeze(1))
+    for divisor in divisors:
+        if divisor is not None:
+            values.div_(divisor)
 
 
 def _times(grad: Tensor, operand: Tensor, narrow: Tensor | None) -> Tensor:
