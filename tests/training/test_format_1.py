@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 from largemargin import InverseDecay, LSoftmax, load_run
+from largemargin.data import reload_splits
 from largemargin.models import small_cnn
 from largemargin.training import ImageFormat, RunFolder, load_samples, resume
 
@@ -74,6 +75,31 @@ def test_a_run_keeps_the_classes_and_parts_that_it_began_with(tmp_path):
     assert model.image_format.plain
     summary = resume(folder, data)
     assert (summary["finished"], summary["classes"], summary["test_samples"]) == (True, 4, 4)
+
+
+# Release 0.1.0 recorded these classes and fingerprints.
+@pytest.mark.parametrize(
+    ("line", "labels", "fingerprint"),
+    [
+        ("{}.bmp {}", ["cat 5", "dog 7"], "4d61aab7adc5bba48692f03a0c098d25"),
+        ("{}.bmp {}", ['"a b"', '"c d"'], "d0b8a2241bf2ed8ff248db38d8724d13"),
+        ("{}.bmp;{}", ["1,0", "2,0"], "4010ac7f30b9b43eb2e5cb4729116e6d"),
+        ("{}.bmp,{}", ["NA", "None"], "93365f82bc24861ee178397f1f7f4496"),
+        ("{}.bmp,test,{}", ["00", "01"], "0d924db668ee042f67473d988c29aa2c"),
+    ],
+)
+def test_a_list_that_is_now_read_otherwise_keeps_its_labels(tmp_path, line, labels, fingerprint):
+    for shade in range(20):
+        Image.new("L", (4, 4), 12 * shade).save(tmp_path / f"{shade}.bmp")
+    file = tmp_path / "list.txt"
+    file.write_text("\n".join(line.format(shade, labels[shade % 2]) for shade in range(20)))
+    record = RunFolder.open(RUN.with_name("run_v1_folders")).data | {"fingerprint": fingerprint}
+
+    splits = reload_splits(record, file)
+
+    assert (splits.train.class_names, len(splits.train), len(splits.test)) == (labels, 16, 4)
+    with pytest.raises(ValueError, match="not the data"):
+        reload_splits(record | {"fingerprint": fingerprint[::-1]}, file)
 
 
 def test_small_backbone_keeps_its_layout_for_larger_images():

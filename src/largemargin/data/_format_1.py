@@ -3,24 +3,31 @@
 Such a run must go on with the classes and parts that it began with, so their rules are frozen here.
 """
 
+import csv
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from largemargin.data._contents import Contents
 from largemargin.data._folders import files_below, walk
 from largemargin.data._holding_out import stratified
-from largemargin.data._images import is_image_name
+from largemargin.data._images import IMAGE_SUFFIXES, is_image_name
 from largemargin.data._layout import Folder
-from largemargin.data._lists import locate_entries, read_entries, with_whole_numbers
+from largemargin.data._lists import Entry, locate_entries
+from largemargin.data._parts import WHOLE
 from largemargin.data._paths import FileFinder
 from largemargin.data._samples import Samples
 from largemargin.data._sources import DIGITS, open_data
+from largemargin.data._tables import read_text, whole_number
 
 _TRAIN_NAMES = ("train", "training")
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_SPACED = re.compile(rf'"?(.+(?:{_SUFFIX}))"?\s+(.*)', re.IGNORECASE)
 
 _Parts = tuple[Samples, Samples | None]
 
@@ -41,26 +48,60 @@ def parts_of_run(data: str | Path, record: dict[str, Any]) -> _Parts | None:
 
 
 def _readings(data: str | Path) -> Iterator[_Parts]:
-    """Yield the data as it was read with a column of parts, and without: few were understood."""
+    """Yield each way that the data may have been read. The fingerprint tells which it was."""
     path = Path(data)
     if path.is_file() and path.suffix.lower() != ".npz":
-        finder = FileFinder()
-        entries = with_whole_numbers(read_entries(path, finder))
-        entries = list({entry.name: entry for entry in entries}.values())
-        _, names, labels, parts = zip(*entries, strict=True)
-        files = np.array(locate_entries(entries, path, finder), dtype=object)
-        table = Samples.from_arrays(files, labels, names)
-        divided = {part: table.select(np.array(parts) == part) for part in set(parts)}
-        contents = Contents(divided, table=table)
-    else:
-        contents = open_data(data, quiet=True)
+        lines = re.split("\r\n|\n|\r", read_text(path))
+        for separator in "\t,;| ":
+            yield from _list_readings(path, _split(lines, separator))
+        return
+    contents = open_data(data, quiet=True)
     first, second = contents.roles()
     if data != DIGITS and path.is_dir() and contents.parts[first].on_disk:
         yield _read_folder(path)
         return
     yield contents.parts[first], contents.parts[second] if second else None
-    if second and contents.table:
+    if second and contents.table:  # Few arrays of parts were understood.
         yield contents.table, None
+
+
+def _split(lines: list[str], separator: str) -> list[list[str]]:
+    """Return the rows that name an image. After spaces, all the rest of a line was one cell."""
+    if separator == " ":
+        return [list(m.groups()) for line in lines if (m := _SPACED.fullmatch(line.strip()))]
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        rows = [[cell.strip() for cell in row] for row in cells]
+    return [row for row in rows if len(row) > 1 and any(map(is_image_name, row))]
+
+
+def _list_readings(file: Path, rows: list[list[str]]) -> Iterator[_Parts]:
+    """Try each column as the label, with each column that could name the parts, and with none."""
+    if not rows:
+        return
+    path = next(place for place, cell in enumerate(rows[0]) if is_image_name(cell))
+    named = {row[path].replace("\\", "/"): row for row in rows if path < len(row)}
+    entries = [Entry(0, name, "", WHOLE) for name in named]
+    try:
+        files = np.array(locate_entries(entries, file, FileFinder()), dtype=object)
+    except ValueError:
+        return
+    columns = list(zip_longest(*named.values(), fillvalue=""))
+    del columns[path]
+    divisions = [
+        np.char.lower(column)
+        for column in columns
+        if all(cell.lower() in _TRAIN_NAMES + _TEST_NAMES for cell in column)
+    ]
+    for column in columns:
+        numbers = [whole_number(cell) for cell in column]
+        for labels in [column] if None in numbers else [column, tuple(map(str, numbers))]:
+            table = Samples.from_arrays(files, labels, list(named))
+            for parts in divisions:
+                for test in (name for name in _TEST_NAMES if name in parts):
+                    yield table.select(np.isin(parts, _TRAIN_NAMES)), table.select(parts == test)
+            yield table, None
 
 
 def _read_folder(root: Path) -> _Parts:
