@@ -220,3 +220,22 @@ def test_what_was_understood_and_skipped_is_logged(tmp_path, caplog):
         "5 training and 1 test samples (its test part) of 1 x 2 x 2, "
         "in 2 classes of 2 to 3: cat, dog.",
     ]
+
+
+@pytest.mark.parametrize("sides", [("gallery", "queries"), ("Enrol_set", "probe_images")])
+@pytest.mark.parametrize("layout", ["{side}/{label}", "{label}/{side}", "images/{side}/{label}"])
+def test_a_gallery_and_its_queries_share_their_classes(tmp_path, sides, layout):
+    for shade, (side, label) in enumerate(product(sides, ["ann", "bo"])):
+        save(tmp_path / layout.format(side=side, label=label) / f"{shade}.png", shade)
+
+    samples, _ = load_samples(tmp_path)
+
+    assert sorted(samples.label_names) == ["ann", "ann", "bo", "bo"]
+
+
+@pytest.mark.parametrize("classes", [["gallery", "reference"], ["gallery/in", "museum/in"]])
+def test_a_class_may_be_called_gallery(tmp_path, classes):
+    for shade, label in enumerate(classes):
+        save(tmp_path / label / "0.png", shade)
+
+    assert load_samples(tmp_path)[0].class_names == classes

@@ -6,7 +6,16 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from largemargin.data._parts import OTHER, TRAIN, WHOLE, is_container, is_part, part_name, part_of
+from largemargin.data._parts import (
+    OTHER,
+    TRAIN,
+    WHOLE,
+    is_container,
+    is_part,
+    is_side,
+    part_name,
+    part_of,
+)
 
 Folder = tuple[str, ...]
 
@@ -125,9 +134,21 @@ def _classes(images: Mapping[Folder, Sequence[str]], top: str | None) -> dict[Fo
         folder: next((folder[:i] for i in range(1, len(folder) + 1) if folder[:i] in holders), ())
         for folder in images
     }
+    found = _without_sides(found)
     names = set(found.values()) - {()}
     start, stop = _wrappers(names, top)
     return {folder: "/".join(name[start : len(name) - stop]) for folder, name in found.items()}
+
+
+def _without_sides(classes: dict[Folder, Folder]) -> dict[Folder, Folder]:
+    """Make one class of gallery/ann and queries/ann, and of ann/gallery and ann/queries."""
+    children = _children(set(classes.values()))
+    divided = {p for p, names in children.items() if len(names) > 1 and all(map(is_side, names))}
+
+    def without(name: Folder) -> Folder:
+        return tuple(step for depth, step in enumerate(name) if name[:depth] not in divided) or name
+
+    return {folder: without(name) for folder, name in classes.items()} if divided else classes
 
 
 def _wrappers(names: set[Folder], top: str | None) -> tuple[int, int]:

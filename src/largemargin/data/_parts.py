@@ -21,6 +21,11 @@ _CONTAINERS = (
     *("set", "sets", "data", "dataset", "split", "images", "imgs", "img", "jpg", "jpeg"),
     *("jpegimages", "png", "photos", "pictures", "pics", "files", "samples", "lmdb", "list"),
 )
+# The two sides of a search, which share their classes.
+_SIDES = (
+    *("gallery", "enrol", "enroll", "enrolment", "enrollment", "enrolled", "reference"),
+    *("references", "query", "queries", "probe", "probes"),
+)
 _GLUED = re.compile(f"({'|'.join(_PARTS)})(?:{'|'.join(_CONTAINERS)})?")
 
 
@@ -56,6 +61,12 @@ def is_part(name: str) -> bool:
     """Return whether a name stands for a part and for nothing else, unlike ``test_tube``."""
     found = part_name(name)
     return found is not None and not found.rest
+
+
+def is_side(name: str) -> bool:
+    """Return whether a folder's name is that of a gallery or of its queries."""
+    words = [word for word in words_of(name) if word not in _CONTAINERS]
+    return len(words) == 1 and words[0] in _SIDES
 
 
 def is_container(name: str) -> bool:
