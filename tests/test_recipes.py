@@ -90,6 +90,25 @@ def test_the_head_stands_in_for_a_metric_learning_loss(miner):
         head(x, labels, None, x.clone(), labels)
 
 
+def test_the_peers_trainer_trains_the_head():
+    trainers = pytest.importorskip("pytorch_metric_learning.trainers", reason="version 3 has none")
+    labels, head = torch.arange(256) % 8, MarginHead(16, 8, ArcFace())
+    x = torch.randn(8, 16)[labels] + 0.3 * torch.randn(256, 16)
+
+    trainers.MetricLossOnly(
+        models={"trunk": nn.Identity()},
+        optimizers={"metric_loss_optimizer": torch.optim.SGD(head.parameters(), 0.3)},
+        batch_size=32,
+        loss_funcs={"metric_loss": head},
+        mining_funcs={"tuple_miner": miners.BatchHardMiner()},
+        dataset=torch.utils.data.TensorDataset(x, labels),
+        data_device=torch.device("cpu"),
+        dataloader_num_workers=0,
+    ).train(num_epochs=5)
+
+    assert torch.equal(head.predict(x).classes[:, 0], labels)
+
+
 @pytest.mark.parametrize(
     ("ramp", "shares"),
     [

@@ -44,17 +44,17 @@ def write_csv(file: Path | None, samples: Samples, columns: dict[str, np.ndarray
     labels = {"label": samples.label_names} if samples.class_names else {}
     table = {"path" if samples.on_disk else "row": samples.names, **labels, **columns}
     if file is None:
-        _write_table(sys.stdout, table)
+        write_table(sys.stdout, table)
         return
     with (
         replacing(file) as partial,
         partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
     ):
-        _write_table(stream, table)
+        write_table(stream, table)
     _log.info("Wrote %s samples to %s", f"{len(samples):,}", file)
 
 
-def _write_table(stream: TextIO, table: dict[str, np.ndarray]) -> None:
+def write_table(stream: TextIO, table: dict[str, np.ndarray]) -> None:
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(table)
     count = max(map(len, table.values()))

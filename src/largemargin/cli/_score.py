@@ -13,7 +13,7 @@ import numpy as np
 
 from largemargin import training
 from largemargin._files import refuse_existing, replacing
-from largemargin.cli._output import _write_table
+from largemargin.cli._output import write_table
 from largemargin.data import trained_rows
 from largemargin.evaluation import (
     Roc,
@@ -116,11 +116,11 @@ def _write_scores(out: str | None, trials: Trials, scores: np.ndarray) -> None:
     columns = {"enrol": trials.listed[:, 0], "test": trials.listed[:, 1], "score": scores}
     labels = {} if trials.same is None else {"label": trials.same.astype(int)}
     if out is None:
-        _write_table(sys.stdout, columns | labels)
+        write_table(sys.stdout, columns | labels)
         return
     with replacing(Path(out)) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
         if partial.suffix.lower() == ".csv":
-            _write_table(stream, columns | labels)
+            write_table(stream, columns | labels)
         else:
             rows = zip(*(column.tolist() for column in columns.values()), strict=True)
             stream.writelines(f"{enrol} {test} {value:.9g}\n" for enrol, test, value in rows)
