@@ -16,7 +16,7 @@ from benchmarks.work import batch_for, check_agreement, head_for, step
 
 TARGET_OVER_HAND_WRITTEN = 2
 _SCALE, _M = 64, 0.5
-_BINARY = lm.SphereFace2(initial_bias=0)
+_BINARY = lm.SphereFace2(scale=32, initial_bias=0)
 
 
 def _turned(cos: Tensor, angle: float) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from largemargin import ArcFace, LSoftmax, MagFace, MarginHead, SelfPaced
+from largemargin import ArcFace, LSoftmax, MagFace, MarginHead, SelfPaced, SphereFace2
 from largemargin.training._margins import _MARGINS
 
 OPTIMIZERS = {
@@ -76,6 +76,8 @@ def test_open_settings_grow_with_the_classes_to_the_published_ones():
     assert [margin.m for margin in chosen] == sorted(margin.m for margin in chosen)
     assert chosen[-2] == chosen[-1] == ArcFace(0.5, 64, anneal=SelfPaced(0))
     assert MagFace().for_classes(90_000) == MagFace(0.4, 0.8, 64, anneal=SelfPaced(0))
+    assert SphereFace2().for_classes(90_000) == SphereFace2(0.2, 32)
+    assert SphereFace2().for_classes(10) == SphereFace2(0.2, chosen[1].scale)
 
 
 @pytest.mark.parametrize("classes", [2, 10, 1000, 100_000])

@@ -64,7 +64,7 @@ def test_options_reach_the_margin(succeed, images, tmp_path, options, margin):
         ("--margin cosface --rivals curricular", {"rivals": Curricular()}),
         (
             "--margin sphereface2 --margin-option warmup_delay=2",
-            {"margin": SphereFace2(warmup_delay=2)},
+            {"margin": SphereFace2(warmup_delay=2).for_classes(3)},
         ),
         ("--margin normface --learn-scale --bias", {"learn_scale": True, "has_bias": True}),
     ],

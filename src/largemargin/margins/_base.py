@@ -17,7 +17,7 @@ _AUTO_ANNEAL = SelfPaced(0)
 # An open scale and size start small, and grow to the published ones at the number of classes that
 # those were tuned on. Up to a few thousand classes, the published ones lose to softmax.
 _PUBLISHED_SCALE, _PUBLISHED_CLASSES, _STEEPNESS = 64.0, 90_000, 10
-_SCALE_PER_LOG_CLASS, _LEAST_SCALE, _LEAST_SHARE = 3.0, 5.0, 0.4
+_LEAST_SCALE, _LEAST_SHARE = 5.0, 0.4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,10 +132,9 @@ class Margin(ABC):
         """Return the margin that a head of this size uses: with a number for all that is open."""
         if self.scale != "auto":
             return self
-        growth = min(math.log(num_classes) / math.log(_PUBLISHED_CLASSES), 1) ** _STEEPNESS
-        scale = max(_SCALE_PER_LOG_CLASS * math.log(num_classes), _LEAST_SCALE)
-        numbers: dict[str, Any] = {"scale": round(scale + (_PUBLISHED_SCALE - scale) * growth, 1)}
-        published, share = replace(self, **numbers), _LEAST_SHARE + (1 - _LEAST_SHARE) * growth
+        numbers: dict[str, Any] = {"scale": open_scale(num_classes, _PUBLISHED_SCALE)}
+        published = replace(self, **numbers)
+        share = _LEAST_SHARE + (1 - _LEAST_SHARE) * _growth(num_classes)
         for name, value in published._settings():
             if value is not None and getattr(self, name) is None:
                 numbers[name] = round(value * share, 3)
@@ -226,3 +225,14 @@ class Margin(ABC):
             if isinstance(value, Tensor) or name not in unsaid or (value or 0) != unsaid[name]
         )
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def open_scale(num_classes: int, published: float) -> float:
+    """Return the number that ``scale="auto"`` stands for."""
+    log = math.log(num_classes)
+    least = max(min(3 * log, 5 * math.sqrt(log)), _LEAST_SCALE)
+    return round(least + (published - least) * _growth(num_classes), 1)
+
+
+def _growth(num_classes: int) -> float:
+    return min(math.log(num_classes) / math.log(_PUBLISHED_CLASSES), 1) ** _STEEPNESS

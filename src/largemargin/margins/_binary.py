@@ -1,16 +1,16 @@
 """A margin without a softmax: SphereFace2."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
 from largemargin._checks import check_choice, check_number
-from largemargin.margins._base import Margin, Scale
+from largemargin.margins._base import Margin, Scale, open_scale
 from largemargin.margins._target import Target
 
-_SCALE = 32.0
+_PUBLISHED_SCALE = 32.0
 _ANGLES = 1001  # Odd, so that a right angle is among them.
 
 
@@ -29,7 +29,8 @@ class SphereFace2(Margin):
 
     Args:
         m: The margin, in radians for ``"arc"``.
-        scale: The paper's ``r``. ``"auto"`` is 32, whatever the number of classes.
+        scale: The paper's ``r``. ``"auto"`` rises with the classes as `Margin`'s does, but to 32,
+            and leaves the margin whole.
         t: The exponent of ``g``, at least 1.
         balance: The label's share of the loss; the paper's lambda.
         kind: ``"cos"`` (type C) or ``"arc"`` (type A).
@@ -38,7 +39,7 @@ class SphereFace2(Margin):
     """
 
     m: float = 0.2
-    scale: Scale = _SCALE
+    scale: Scale = "auto"
     t: float = 3.0
     balance: float = 0.7
     kind: str = "cos"
@@ -46,7 +47,6 @@ class SphereFace2(Margin):
     initial_bias: float | None = None
 
     def __post_init__(self) -> None:
-        self.settle("scale", _SCALE if self.scale == "auto" else self.scale)
         super().__post_init__()
         check_choice("kind", self.kind, ("cos", "arc"))
         self.settle("m", check_number("m", self.m, 0, math.pi / 2))
@@ -63,6 +63,12 @@ class SphereFace2(Margin):
         # Rounding may put a cosine below -1, where a fractional power is NaN.
         return 2 * ((cos + 1) / 2).relu() ** self.t - (1 + m)
 
+    def for_classes(self, num_classes: int) -> "SphereFace2":
+        """Return the margin that a head of this size uses: with a number as its scale."""
+        if self.scale != "auto":
+            return self
+        return replace(self, scale=open_scale(num_classes, _PUBLISHED_SCALE))
+
     def first_bias(self, num_classes: int, in_features: int | None = None) -> float:
         """Return the value that ``b`` starts at: where its mean gradient is 0 on random directions.
 
@@ -71,7 +77,8 @@ class SphereFace2(Margin):
         """
         if self.initial_bias is not None:
             return self.initial_bias
-        m, scale = self.m * (self.warmup_start if self.has_warm_up else 1), float(self.scale)
+        m = self.m * (self.warmup_start if self.has_warm_up else 1)
+        scale = float(self.for_classes(num_classes).scale)
         angles, density = np.array([math.pi / 2]), np.ones(1)
         if in_features is not None:
             angles = (np.arange(_ANGLES) + 0.5) * math.pi / _ANGLES
