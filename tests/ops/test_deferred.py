@@ -10,6 +10,7 @@ from support import autocast, relative_error
 from largemargin import ArcFace, LSoftmax, MarginHead
 from largemargin.ops.deferred.gradient import DeferredGradient
 from largemargin.ops.deferred.readers import defer_while_alive
+from largemargin.optim import FusedSGD
 
 WIDTH, CLASSES = 16, 300
 FUSED = pytest.mark.parametrize("backend", ["blocked", "triton"], indirect=True)
@@ -156,3 +157,18 @@ def test_large_blocks_of_rows_of_any_length_are_exact(budget):
     lengths = dense.weight.detach().norm(dim=1, keepdim=True)
     grads = [head.weight.grad * lengths for head in (deferred, dense)]
     assert_all_near([ours, grads[0]], [theirs, grads[1]], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("classes", "dtype", "is_deferred"),
+    [(20_000, torch.float32, False), (40_000, torch.float32, True), (20_000, torch.bfloat16, True)],
+)
+def test_a_cpu_writes_out_a_gradient_that_fits_its_cache(classes, dtype, is_deferred):
+    head = MarginHead(64, classes, dtype=dtype)
+    optimizer, before = FusedSGD(head, lr=1), head.weight.detach().clone()
+
+    head(torch.randn(4, 64, dtype=dtype), torch.arange(4)).backward()
+
+    assert (type(head.weight.grad) is not torch.Tensor) == is_deferred
+    optimizer.step()
+    assert not torch.equal(head.weight[:4], before[:4])

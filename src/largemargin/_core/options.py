@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from largemargin import _checks
-from largemargin._torch import is_traced
+from largemargin._torch import is_traced, on_gpu
 from largemargin.margins import Margin, SphereFace2
 from largemargin.ops.deferred.readers import is_deferred
 from largemargin.ops.gpu import default_budget
@@ -15,6 +15,7 @@ from largemargin.ops.rivals.contract import BACKENDS, Spec
 from largemargin.rules import InterTopK, QuadraticRule, Rule
 
 LEARNT_SCALES = (1.0, 100.0)
+_CACHED_WEIGHTS = 2**21
 
 
 class Options(NamedTuple):
@@ -101,5 +102,11 @@ def spec_for(options: Options, features: Tensor, weight: Tensor) -> Spec:
         options.memory_budget or default_budget(weight),
         torch.is_grad_enabled()
         and (features.requires_grad or weight.requires_grad or options.learn_scale),
-        not is_traced() and is_deferred(weight),
+        not is_traced() and is_deferred(weight) and _deferring_pays(weight, options),
     )
+
+
+def _deferring_pays(weight: Tensor, options: Options) -> bool:
+    """A gradient that a CPU's cache holds is cheaper to write than to keep account of."""
+    is_cached = weight.numel() <= _CACHED_WEIGHTS and weight.itemsize >= 4 and not on_gpu(weight)
+    return not (is_cached and options.backend == "auto")

@@ -88,11 +88,10 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
         total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
         if pull is not None:
             pull.mul_(fading if blocks.casts else fading.unsqueeze(1))
-            block = block._replace(kept=logits, shift=peak) if block.kept is None else block
-            values, factor = _values(
-                blocks, block, operand, _Slopes(peak, torch.ones_like(peak), None)
-            )
-            _add_pull_(pull, values, factor, operand, blocks)
+            # Only values in half precision may have another shift than the peak.
+            shift = None if logits.dtype == peak.dtype else block.shift
+            factor = None if shift is None else (shift - peak).exp_()
+            _add_pull_(pull, logits.to(blocks.cast.dtype), factor, operand, blocks)
     log_total = total.clamp_min_(bends.LEAST_TOTAL if is_binary else 1).log_()
     if nearest is not None and spec.top_k:
         saved[-1].copy_(nearest.classes())
