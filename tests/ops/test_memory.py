@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 from support import batch_for, with_grads
 
@@ -54,3 +55,26 @@ def test_spare_memory_goes_with_the_head():
     gc.collect()
 
     assert [buffer() for buffer in buffers] == [None, None]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_sampled_step_reuses_its_memory_and_leaves_nothing_stale(sparse, monkeypatch):
+    head = MarginHead(128, 20_000, sample_rate=0.5, sparse=sparse)
+    batches = [batch_for(head, 130) for _ in range(3)]
+
+    def accumulated(batches):
+        head.zero_grad()
+        torch.manual_seed(1)
+        losses = [head(*batch) for batch in batches]
+        for loss in losses:
+            loss.backward()
+        assert head.weight.grad.is_sparse == sparse
+        return head.weight.grad.to_dense().clone()
+
+    accumulated(batches[2:])
+    reused = accumulated(batches[:2])
+    assert {"sample", "of samples"} <= spare_of(head).keys()
+    assert spare_of(head)["of samples"]
+    monkeypatch.setattr(memory, "_LARGE_BYTES", 2**40)
+
+    assert torch.equal(reused, accumulated(batches[:2]))

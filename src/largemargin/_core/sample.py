@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from largemargin._core import recording
-from largemargin.ops.deferred.gradient import take_rows
 from largemargin.ops.rivals.contract import Problem, Spec, masked_labels, rows_of
+from largemargin.ops.sampled_rows import sampled_rows
 
 
 def sample_size(num_classes: int, num_labels: int, rate: float) -> int:
@@ -39,10 +39,7 @@ def sample_problem(problem: Problem, spec: Spec, rate: float, sparse: bool) -> P
     else:
         drawn = draw({"labels": labels})
     rows = rows_of(drawn["classes"], spec.sub_centers).flatten()
-    if sparse:
-        sample = F.embedding(rows, weight, sparse=True)
-    else:
-        sample = take_rows(weight, rows) if spec.defer else weight.index_select(0, rows)
+    sample = sampled_rows(weight, rows, sparse, spec.defer)
     class_weight, offsets = (
         None if values is None else values.index_select(0, drawn["classes"])
         for values in (problem.class_weight, problem.offsets)

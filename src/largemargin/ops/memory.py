@@ -4,6 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ _LARGE_BYTES = 2**22
 _ALIGNMENT = 64
 _BELOW_GLIBCS_LIMIT = 2**25 - 2**16
 # For each weight, the buffers that its last step has finished with. They go when the weight does.
-_SPARE: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, np.ndarray]]
+_SPARE: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Any]]
 _SPARE = weakref.WeakKeyDictionary()
 
 
@@ -44,6 +45,20 @@ def step_buffer(
     keep_freed_blocks()
     spare = _SPARE.setdefault(weight.untyped_storage(), {})
     return _allocate(shape, dtype, weight.device, spare, role)
+
+
+def is_large(tensor: Tensor) -> bool:
+    """Whether a tensor of this size is worth a `step_buffer`."""
+    return tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES
+
+
+def step_rows(weight: Tensor, index: Tensor) -> Tensor:
+    """Return ``weight[index]``, as a weight that inherits the last such sample's buffers."""
+    if not is_large(weight):
+        return weight.index_select(0, index)
+    rows = step_buffer(weight, "sample", (len(index), *weight.shape[1:]), weight.dtype)
+    _SPARE[rows.untyped_storage()] = _SPARE[weight.untyped_storage()].setdefault("of samples", {})
+    return torch.index_select(weight, 0, index, out=rows)
 
 
 def _allocate(

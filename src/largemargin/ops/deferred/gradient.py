@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from largemargin import _torch
-from largemargin.ops.deferred.terms import Term, Terms
+from largemargin.ops.deferred.terms import Terms
 from largemargin.ops.precision import working_dtype
 
 _aten = torch.ops.aten
@@ -72,26 +72,6 @@ def settle_gradient(weight: Tensor) -> None:
     """Before a weight is moved or cast: leave it a dense gradient, or none if that was used up."""
     if isinstance(grad := weight.grad, DeferredGradient):
         weight.grad = None if grad.terms.is_spent else grad.dense()
-
-
-def take_rows(weight: Tensor, index: Tensor) -> Tensor:
-    """``weight.index_select(0, index)``, whose gradient is not spread among rows of zeros."""
-    return _TakeRows.apply(weight, index)
-
-
-class _TakeRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.weight = weight.detach()
-        return weight.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (index,) = ctx.saved_tensors
-        if not _torch.accumulates_gradients():
-            return torch.zeros_like(ctx.weight).index_add(0, index, grad), None
-        return DeferredGradient(Terms(ctx.weight, Term(None, index, grad))), None
 
 
 def _is_number(value: object) -> bool:
