@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toy_data import QUICK, QUICK_OPTIONS, write_features
 
 from largemargin import MarginHead, load_run
+from largemargin._core import options as _options
 from largemargin.training import (
     RunFolder,
     Settings,
@@ -43,6 +44,7 @@ class NoWholeHead(TorchDispatchMode):
 def train_every_way(rank, data, more, root):
     _loop._Loop._draw_features = lambda self: None
     _recipe._LARGE_HEAD, _tensor_files._PIECE_BYTES, _shards._PIECE_ROWS = 1, 1024, 16
+    _options._CACHED_WEIGHTS = 0
     train(data, root / "copied", Settings(**RECIPE))
     train(more, root / "copied-on", Settings(**RECIPE), start_from=root / "copied")
     sharded = Settings(**RECIPE, sharded=True)

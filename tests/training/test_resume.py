@@ -79,6 +79,7 @@ def test_a_large_head_gets_a_fused_optimiser_and_the_same_run(
     train(features, tmp_path / "switched", settings, stop_after=4)
     monkeypatch.setattr("largemargin.training._recipe._LARGE_HEAD", 1)
     monkeypatch.setattr("largemargin.ops.rivals.small._MOST_LOGITS", 0)
+    monkeypatch.setattr("largemargin._core.options._CACHED_WEIGHTS", 0)
     spent, spend = [], Terms.spend
     monkeypatch.setattr(Terms, "spend", lambda terms: spent.append(spend(terms)))
 
