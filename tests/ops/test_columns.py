@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import relative_error
 
-from largemargin.ops.columns import column_max, column_sum, weighted_column_sum
+from largemargin.ops.columns import column_max, column_peak, column_sum, weighted_column_sum
 
 # Too small to split, in whole pieces, and with rows left over.
 every_shape = pytest.mark.parametrize("shape", [(5, 3), (1024, 37), (1021, 40), (263, 130)])
@@ -18,6 +18,16 @@ def test_the_maximum_is_found_in_any_row_and_nan_wins(shape, dtype):
         torch.testing.assert_close(
             column_max(layout), values.amax(0), rtol=0, atol=0, equal_nan=True
         )
+
+
+@every_shape
+@pytest.mark.parametrize("offset", [3, 0, -9], ids=["positive", "mixed", "negative"])
+def test_the_peak_is_the_maximum_whatever_its_sign(shape, offset):
+    values = torch.randn(shape).bfloat16()
+    values[:, 0] += offset
+    values[1], values[2, 1] = -torch.inf, torch.inf
+
+    assert torch.equal(column_peak(values), values.amax(0))
 
 
 @every_shape

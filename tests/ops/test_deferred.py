@@ -161,7 +161,7 @@ def test_large_blocks_of_rows_of_any_length_are_exact(budget):
 
 @pytest.mark.parametrize(
     ("classes", "dtype", "is_deferred"),
-    [(20_000, torch.float32, False), (40_000, torch.float32, True), (20_000, torch.bfloat16, True)],
+    [(20_000, torch.float32, False), (80_000, torch.float32, True), (20_000, torch.bfloat16, True)],
 )
 def test_a_cpu_writes_out_a_gradient_that_fits_its_cache(classes, dtype, is_deferred):
     head = MarginHead(64, classes, dtype=dtype)

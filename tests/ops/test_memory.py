@@ -12,7 +12,7 @@ from largemargin.ops import memory
 
 
 def large_head():
-    return MarginHead(128, 9001)
+    return MarginHead(128, 9001, backend="blocked")
 
 
 def spare_of(head):
@@ -59,7 +59,7 @@ def test_spare_memory_goes_with_the_head():
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_sampled_step_reuses_its_memory_and_leaves_nothing_stale(sparse, monkeypatch):
-    head = MarginHead(128, 20_000, sample_rate=0.5, sparse=sparse)
+    head = MarginHead(128, 20_000, sample_rate=0.5, sparse=sparse, backend="blocked")
     batches = [batch_for(head, 130) for _ in range(3)]
 
     def accumulated(batches):

@@ -15,7 +15,7 @@ from largemargin.ops.rivals.contract import BACKENDS, Spec
 from largemargin.rules import InterTopK, QuadraticRule, Rule
 
 LEARNT_SCALES = (1.0, 100.0)
-_CACHED_WEIGHTS = 2**21
+_CACHED_WEIGHTS = 2**22
 
 
 class Options(NamedTuple):

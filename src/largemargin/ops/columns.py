@@ -7,6 +7,8 @@ takes the columns beyond a multiple of its vectors one value at a time. Here thr
 import torch
 from torch import Tensor
 
+from largemargin._torch import can_read
+
 _PIECES = 8
 _FOLD = 8  # Rows laid side by side, so that few columns are left over.
 _FEW_VALUES, _FEW_ROWS = 2**15, 256
@@ -19,6 +21,16 @@ def column_max(values: Tensor) -> Tensor:
     columns = values.shape[1]
     folded = parts[0].view(_PIECES, -1, _FOLD * columns).amax(1).view(-1, columns)
     return (torch.cat([folded, parts[1]]) if len(parts[1]) else folded).amax(0)
+
+
+def column_peak(values: Tensor) -> Tensor:
+    """Return `column_max`, except that a NaN may be passed over."""
+    if values.dtype == torch.bfloat16 and values.is_cpu and can_read(values):
+        # Positive numbers are ordered as their bits are, which compare three times as fast.
+        bits = column_max(values.view(torch.int16))
+        if bits.min() >= 0:
+            return bits.view(values.dtype)
+    return column_max(values)
 
 
 def column_sum(values: Tensor, dtype: torch.dtype) -> Tensor:

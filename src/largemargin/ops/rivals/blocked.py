@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from largemargin._torch import can_read
-from largemargin.ops.columns import column_max, column_sum, weighted_column_sum
+from largemargin.ops.columns import column_max, column_peak, column_sum, weighted_column_sum
 from largemargin.ops.precision import working_dtype
 from largemargin.ops.products import product
 from largemargin.ops.rivals import bends, factors, geometry
@@ -83,7 +83,7 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
         if spec.smoothing:
             above, weights = logits - anchor, problem.class_weight
             spread += above.sum(0) if weights is None else weights[block.classes] @ above
-        previous, peak = peak, torch.maximum(peak, column_max(blocks.mask_labels_(logits, block)))
+        previous, peak = peak, peak.maximum(column_peak(blocks.mask_labels_(logits, block)))
         fading = (previous - peak).exp_()
         total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
         if pull is not None:

@@ -124,7 +124,8 @@ class Blocks:
         # Rows that are cast anyway are set to length 1 on the way. Otherwise the logits are scaled.
         self.casts = self.cast.dtype != self.features.dtype
         self.scales_logits = spec.unit_weight and not self.casts
-        # In bfloat16 the product for the features is faster turned round.
+        # In bfloat16 the logits' product is faster by rows, and that for the features turned round.
+        self.turned = self.cast.T.contiguous() if self.casts else self.cast.T
         self.pull_shape = self.scaled.shape[:: -1 if self.casts else 1]
         self.pull = pull.view(self.pull_shape) if len(pull) else None
         self._scratch: dict[str, Tensor] = {}
@@ -181,7 +182,7 @@ class Blocks:
         """Return the logits of the block's rows, in ``out`` or else in shared scratch."""
         out = self.values(len(operand)) if out is None else out
         inverses = self.inverse_norms[block.rows] if self.scales_logits else None
-        return product(operand, self.cast.T, out, inverses)
+        return product(operand, self.turned, out, inverses)
 
     def divisors(self, block: Block) -> Tensor | None:
         """What the block's exponentials are multiplied by, so that products can read them."""

@@ -22,8 +22,8 @@ from largemargin.ops.rivals.blocks import exp_, flush_subnormals_
 from largemargin.ops.rivals.contract import Problem, Scored, Scores, Spec, read_table
 from largemargin.ops.rivals.op import grads_by_formula
 
-_MOST_LOGITS = 2**20
-_MOST_WEIGHTS = 2**20
+# Up to here whole arrays stay in the cache, and in the memory that `keep_freed_blocks` holds.
+_MOST_LOGITS, _MOST_WEIGHTS = 2**21, 2**22
 _COPIES = 4
 # With less, float32 products cost less than the casts and the labels' rows.
 _NARROW_CLASSES, _NARROW_MULTIPLICATIONS = 128, 2**22
@@ -202,7 +202,8 @@ def _backward(
         grad_weight = _times(grad, features, saved.narrow_features)
         grad_weight.addcmul_(weight, along.unsqueeze_(1), value=-1)
         if rows is not None and of_dot is not None:
-            grad_weight.index_add_(0, labels, features * of_dot.unsqueeze(1))
+            # With an alpha of 1, PyTorch would sort the labels first.
+            grad_weight.index_add_(0, labels, features * of_dot.neg().unsqueeze_(1), alpha=-1)
     return grad_features, grad_weight, grad_offsets
 
 
