@@ -237,7 +237,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--lr", "--learning-rate", type=float, metavar="F", help="the peak learning rate")
     add("--lr-drops", type=_steps, metavar="N,N", help="fall tenfold at these steps, not by cosine")
     add("--weight-decay", type=float, metavar="F")
-    add("--augment", metavar="KIND", help="none, shift, affine, warp or zoom; none mirrors")
+    add("--augment", metavar="KIND", help="none, shift, affine, warp, turn or zoom")
     add("--mirror", action="store_true", help="also flip images; not for digits or letters")
 
     add = parser.add_argument_group("test data").add_argument

@@ -1,5 +1,7 @@
 """Random distortions of a whole batch of images, on the device that holds it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -43,3 +45,22 @@ def augment(images: Tensor, kind: str, mirror: bool) -> Tensor:
             bends = F.interpolate(knots, images.shape[2:], mode="bilinear", align_corners=True)
             grid += bends.permute(0, 2, 3, 1)
         return F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+
+
+def embed_turned(embed: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """Embed the images, about half of them turned, and turn those embeddings back.
+
+    A turned character is a new one, so the net learns from four times as many classes. Their
+    weights are the upright class's with its four quarters in another order, so the head needs no
+    more rows, and a 9 may still be a turned 6.
+    """
+    count, device = len(images), images.device
+    turns = torch.randint(-2, 4, (count,), device=device).relu()
+    quarters, shifts = torch.arange(4, device=device), turns.unsqueeze(1)
+    if images.shape[2] == images.shape[3]:
+        views, order = [images.rot90(k, (2, 3)) for k in range(4)], (quarters + shifts) % 4
+    else:  # A quarter turn would not fit, so these are flipped about either axis or both.
+        views, order = [images.flip(axes) for axes in ((), (2,), (3,), (2, 3))], quarters ^ shifts
+    rows = torch.arange(count, device=device)
+    embeddings = embed(torch.stack(views)[turns, rows])
+    return embeddings.unflatten(1, (4, -1))[rows.unsqueeze(1), order].flatten(1)

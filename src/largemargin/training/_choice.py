@@ -1,5 +1,6 @@
-"""Whether images start from a pretrained backbone or from scratch, if the user has not said."""
+"""What the look of the images decides, if the user has not: where to start, and how to distort."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from largemargin.data import ImageFormat, Samples
-from largemargin.training._settings import Settings
+from largemargin.training._settings import RESIDUAL_CNNS, Settings, resolve_schedule
 
 _SMALLEST_PHOTO = 24
 _TINY = 64
@@ -16,6 +17,8 @@ _MANY = 10_000
 _LARGEST_GLYPH = 128
 _SMALLEST_INPUT = 112  # Below this, the default backbone has too few patches to work with.
 _IMAGES_SEEN = 32
+# Turns pay where a net would learn its drawings by heart, and has dimensions to spare.
+_MOST_TURNED, _MOST_TURNED_A_CLASS, _FEWEST_TURNED_EPOCHS, _NARROWEST_TURNED = 20_000, 32, 18, 128
 
 
 class Choice(NamedTuple):
@@ -35,16 +38,37 @@ def choose_start(settings: Settings, samples: Samples, natural: ImageFormat) -> 
         return Choice(False, f"the images are under {_SMALLEST_PHOTO} pixels high or wide")
     if side <= _TINY and len(samples) >= _MANY:
         return Choice(False, "this is a large set of tiny images")
-    factor = min(1, _LARGEST_GLYPH / side)
-    height, width = (max(1, round(factor * length)) for length in natural.shape[1:])
-    shape = ImageFormat(3, height, width)
-    few = samples.select(np.unique(np.linspace(0, len(samples) - 1, _IMAGES_SEEN, dtype=int)))
-    drawn = _are_drawn(few.read(range(len(few)), few.levelled(shape)), side <= _TINY)
+    drawn = _look_drawn(samples, natural)
     if drawn and side <= _LARGEST_GLYPH:
         return Choice(False, "the images look like digits or glyphs")
     return Choice(
         True, f"these look like {'drawings' if drawn else 'photos'}", drawn or side <= _TINY
     )
+
+
+def choose_augmentation(settings: Settings, train: Samples, image_format: ImageFormat) -> str:
+    """Return the augmentation for one of our own nets that starts from scratch."""
+    size = settings.embedding_size or 0
+    turning = resolve_schedule(replace(settings, augment="turn"), len(train))
+    turns = (
+        settings.backbone in RESIDUAL_CNNS
+        and not settings.mirror
+        and size >= _NARROWEST_TURNED
+        and size % 4 == 0
+        and len(train) <= min(_MOST_TURNED, _MOST_TURNED_A_CLASS * len(train.class_names))
+        and (turning.steps or 0) * (turning.batch_size or 0) >= _FEWEST_TURNED_EPOCHS * len(train)
+        and _look_drawn(train, image_format)
+    )
+    return "turn" if turns else "warp"
+
+
+def _look_drawn(samples: Samples, image_format: ImageFormat) -> bool:
+    side = max(image_format.height, image_format.width)
+    factor = min(1, _LARGEST_GLYPH / side)
+    height, width = (max(1, round(factor * length)) for length in image_format.shape[1:])
+    shape = ImageFormat(3, height, width)
+    few = samples.select(np.unique(np.linspace(0, len(samples) - 1, _IMAGES_SEEN, dtype=int)))
+    return _are_drawn(few.read(range(len(few)), few.levelled(shape)), side <= _TINY)
 
 
 def _are_drawn(images: Tensor, tiny: bool) -> bool:

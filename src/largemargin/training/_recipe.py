@@ -27,7 +27,7 @@ from largemargin.models import (
     timm_net,
 )
 from largemargin.optim import FusedAdamW, FusedSGD
-from largemargin.training._augment import augment
+from largemargin.training._augment import augment, embed_turned
 from largemargin.training._inference import evaluating
 from largemargin.training._job import Batch, Job
 from largemargin.training._margins import build_margin, parse_rule
@@ -41,7 +41,8 @@ _TESTS_A_RUN = 10
 _NEW_LAYER_LR_MULT = 10
 _VALUES_MEASURED = 2**23
 _FIRST_LOGIT = 5  # Of a feature that points at its class's mean.
-_UNWARPED_SHARE = 0.05
+# The shares of the steps, at the end, without warps and without turns.
+_UNWARPED_SHARE, _UNTURNED_SHARE = 0.05, 0.25
 _LARGE_HEAD = 2**24  # Weights.
 
 
@@ -240,15 +241,19 @@ class _Augmented(nn.Module):
         return self
 
     def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return self.model(augment(inputs, self.kind, self.mirror), labels)
+        if self.kind != "turn":
+            return self.model(augment(inputs, self.kind, self.mirror), labels)
+        embeddings = embed_turned(self.model.embed, augment(inputs, "warp", self.mirror))
+        return self.model.head(embeddings, labels)
 
 
 def _augmentation(settings: Settings, step: int) -> str:
     assert settings.steps is not None
+    kind = str(settings.augment)
+    if kind == "turn" and step >= (1 - _UNTURNED_SHARE) * settings.steps:
+        kind = "warp"
     # Resampling blurs. The last steps fit batch normalisation to images as sharp as a user's.
-    if settings.augment == "warp" and step >= (1 - _UNWARPED_SHARE) * settings.steps:
-        return "none"
-    return str(settings.augment)
+    return "none" if kind == "warp" and step >= (1 - _UNWARPED_SHARE) * settings.steps else kind
 
 
 def _learning_rate(settings: Settings, step: int) -> float:

@@ -15,7 +15,7 @@ RESIDUAL_CNNS = ("residual-small", "residual")
 _FEATURE_BACKBONES = ("residual-mlp", "mlp", "linear")
 _OWN_BACKBONES = (*RESIDUAL_CNNS, "small", "paper-mnist", "paper-cifar10", *_FEATURE_BACKBONES)
 _CHOICES = {
-    "augment": ("none", "shift", "affine", "warp", "zoom"),
+    "augment": ("none", "shift", "affine", "warp", "turn", "zoom"),
     "optimizer": ("nesterov", "sgd", "adamw"),
     "precision": ("float32", "bfloat16", "float16"),
 }
@@ -59,8 +59,8 @@ class Settings:
         lr: The peak learning rate.
         lr_drops: Steps after which the rate falls tenfold. Empty: warm up, then cosine decay.
         weight_decay: ``sgd`` and ``adamw`` spare biases and normalisation; ``nesterov`` does not.
-        augment: ``none``, ``shift``, ``affine``, ``warp`` or, for a frozen backbone, ``zoom``.
-            None of them mirrors.
+        augment: ``none``, ``shift``, ``affine``, ``warp``, ``turn`` or, for a frozen backbone,
+            ``zoom``. None of them teaches that a mirror image is of the same class.
         mirror: Whether to flip half of the images left to right.
         precision: ``float32``, or autocast to ``bfloat16`` or ``float16``.
         seed: Seeds the weights, the order of samples and the augmentation.
@@ -183,12 +183,16 @@ def resolve_inputs(
     frozen = settings.pretrained and not settings.fine_tune
     if settings.augment == "zoom" and not frozen:
         raise ValueError("the augmentation zoom applies only to a frozen, pretrained backbone")
+    if settings.augment == "turn" and (settings.pretrained or (settings.embedding_size or 0) % 4):
+        raise ValueError(
+            "the augmentation turn needs a net from scratch, and an embedding size that 4 divides"
+        )
     if settings.uses_timm:
         return settings if frozen else settings.with_defaults(augment="affine")
     longest = max(natural.height, natural.width)
     factor = min(max(longest, 16), 64) / longest
     height, width = (max(4, round(side * factor)) for side in (natural.height, natural.width))
-    return settings.with_defaults(image_size=(height, width), augment="warp")
+    return settings.with_defaults(image_size=(height, width))
 
 
 def _names_weights(settings: Settings) -> bool:
@@ -227,7 +231,8 @@ def resolve_schedule(settings: Settings, samples: int, goes_on: bool = False) ->
         steps = max(5 * batches, 50) if tunes else max(12 * batches, 300)
     elif steps is None:
         # Longer runs on little data fit its classes better, but embed unseen ones worse.
-        steps = max(12 * batches, min(25 * batches, 3000), 500)
+        epochs = 40 if settings.augment == "turn" else 25
+        steps = max(12 * batches, min(epochs * batches, 3000), 500)
     settings = replace(settings, batch_size=batch_size, steps=steps).with_defaults(
         optimizer="adamw" if settings.uses_timm and not settings.frozen else "nesterov"
     )

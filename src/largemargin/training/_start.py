@@ -12,7 +12,7 @@ from torch import Tensor
 from largemargin.data import ImageFormat, Samples, Splits, load_splits
 from largemargin.models import Model, PretrainedModel, Published, timm_config
 from largemargin.training._checkpoints import save_weights
-from largemargin.training._choice import Choice, choose_start
+from largemargin.training._choice import Choice, choose_augmentation, choose_start
 from largemargin.training._doubts import judge
 from largemargin.training._earlier import Earlier
 from largemargin.training._frozen import frozen_job, frozen_stage, resolve_frozen, training_views
@@ -197,8 +197,12 @@ def _completed(
     options = complete_options(
         str(settings.margin), settings.margin_options, len(train.class_names)
     )
-    settings = resolve_schedule(replace(settings, margin_options=options), len(train), goes_on)
-    return resolve_embedding(settings, image_format or train.inputs.shape[1])
+    settings = replace(settings, margin_options=options)
+    settings = resolve_embedding(settings, image_format or train.inputs.shape[1])
+    if image_format and settings.augment is None:
+        kind = "warp" if goes_on else choose_augmentation(settings, train, image_format)
+        settings = replace(settings, augment=kind)
+    return resolve_schedule(settings, len(train), goes_on)
 
 
 def _scratch_wins(frozen: Start, given: Settings, device: torch.device) -> bool:
