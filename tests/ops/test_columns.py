@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import relative_error
 
+from largemargin import MarginHead
 from largemargin.ops.columns import column_max, column_peak, column_sum, weighted_column_sum
 
 # Too small to split, in whole pieces, and with rows left over.
@@ -28,6 +29,14 @@ def test_the_peak_is_the_maximum_whatever_its_sign(shape, offset):
     values[1], values[2, 1] = -torch.inf, torch.inf
 
     assert torch.equal(column_peak(values), values.amax(0))
+
+
+@pytest.mark.parametrize("nan_bits", [0x7FC0, -0x40], ids=["positive", "negative"])
+def test_a_rivals_nan_reaches_the_loss_even_if_the_peak_passes_it_over(nan_bits):
+    head = MarginHead(16, 600, backend="blocked", dtype=torch.bfloat16)
+    head.weight.data.view(torch.int16)[300] = nan_bits
+
+    assert head(torch.randn(64, 16).bfloat16(), torch.arange(64)).isnan()
 
 
 @every_shape

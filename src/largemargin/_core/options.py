@@ -12,10 +12,11 @@ from largemargin.ops.deferred.readers import is_deferred
 from largemargin.ops.gpu import default_budget
 from largemargin.ops.precision import product_dtype
 from largemargin.ops.rivals.contract import BACKENDS, Spec
+from largemargin.ops.rivals.small import MOST_WEIGHTS
 from largemargin.rules import InterTopK, QuadraticRule, Rule
 
 LEARNT_SCALES = (1.0, 100.0)
-_CACHED_WEIGHTS = 2**22
+_CACHED_WEIGHTS = MOST_WEIGHTS  # The short cut for small heads defers nothing.
 
 
 class Options(NamedTuple):

@@ -23,7 +23,7 @@ from largemargin.ops.rivals.contract import Problem, Scored, Scores, Spec, read_
 from largemargin.ops.rivals.op import grads_by_formula
 
 # Up to here whole arrays stay in the cache, and in the memory that `keep_freed_blocks` holds.
-_MOST_LOGITS, _MOST_WEIGHTS = 2**21, 2**22
+_MOST_LOGITS, MOST_WEIGHTS = 2**21, 2**22
 _COPIES = 4
 # With less, float32 products cost less than the casts and the labels' rows.
 _NARROW_CLASSES, _NARROW_MULTIPLICATIONS = 128, 2**22
@@ -43,7 +43,7 @@ def score_small(problem: Problem, spec: Spec) -> Scores | None:
         and labels.ndim == 1
         and weight.is_cpu
         and logits <= min(_MOST_LOGITS, spec.budget // (_COPIES * weight.itemsize))
-        and weight.numel() <= _MOST_WEIGHTS
+        and weight.numel() <= MOST_WEIGHTS
         and weight.itemsize >= max(features.itemsize, 4)
     ):
         return None
