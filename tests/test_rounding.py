@@ -33,9 +33,10 @@ def test_steps_below_the_dtypes_resolution_add_up(request, route, pair, dtype):
     assert moved[pair[0], dtype] == pytest.approx(moved[pair[1], torch.float64], rel=0.08)
 
 
-def test_each_weight_is_rounded_fairly_over_time():
-    weight = nn.Parameter(torch.ones(64, dtype=torch.bfloat16))
-    optimizer, rises = SparseSGD([weight], 2**-9), torch.zeros(64)
+@pytest.mark.parametrize("shape", [(64,), (4, 16)], ids=["by ops", "by the kernel"])
+def test_each_weight_is_rounded_fairly_over_time(shape):
+    weight = nn.Parameter(torch.ones(shape, dtype=torch.bfloat16))
+    optimizer, rises = SparseSGD([weight], 2**-9), torch.zeros(shape)
     for _ in range(800):
         weight.grad = -torch.ones_like(weight.detach().fill_(1))
         optimizer.step()

@@ -1,5 +1,7 @@
 """Every use of PyTorch's private API, and the questions that a call asks about where it runs."""
 
+import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -23,6 +25,7 @@ FOREACH_OPS = {
 }
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_RECORDING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 # Devices that run ahead of Python. Tests add the CPU, to take the GPU's route without one.
 GPU_TYPES = {"cuda"}
 
@@ -54,6 +57,20 @@ def is_exported() -> bool:
 
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def records_ops() -> bool:
+    """Whether a mode builds a graph or fakes the results, and so must see all that is computed."""
+    return has_dispatch_mode() and any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
+
+
+@functools.cache
+def openmp_parallel() -> Any:
+    """``GOMP_parallel(function, argument, threads, flags)`` of PyTorch's own runtime, or None."""
+    run = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if run is not None:
+        run.argtypes, run.restype = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2, None
+    return run
 
 
 def leaves_of(nested: object) -> list[Tensor]:

@@ -3,7 +3,7 @@ import torch
 from support import relative_error
 
 from largemargin import MarginHead
-from largemargin.ops.columns import column_max, column_peak, column_sum, weighted_column_sum
+from largemargin.ops.columns import column_max, column_sum
 
 # Too small to split, in whole pieces, and with rows left over.
 every_shape = pytest.mark.parametrize("shape", [(5, 3), (1024, 37), (1021, 40), (263, 130)])
@@ -21,29 +21,20 @@ def test_the_maximum_is_found_in_any_row_and_nan_wins(shape, dtype):
         )
 
 
-@every_shape
-@pytest.mark.parametrize("offset", [3, 0, -9], ids=["positive", "mixed", "negative"])
-def test_the_peak_is_the_maximum_whatever_its_sign(shape, offset):
-    values = torch.randn(shape).bfloat16()
-    values[:, 0] += offset
-    values[1], values[2, 1] = -torch.inf, torch.inf
-
-    assert torch.equal(column_peak(values), values.amax(0))
-
-
 @pytest.mark.parametrize("nan_bits", [0x7FC0, -0x40], ids=["positive", "negative"])
-def test_a_rivals_nan_reaches_the_loss_even_if_the_peak_passes_it_over(nan_bits):
-    head = MarginHead(16, 600, backend="blocked", dtype=torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("backend", ["auto", "blocked"])
+def test_a_rivals_nan_reaches_the_loss_even_if_the_peak_passes_it_over(nan_bits, dtype, backend):
+    head = MarginHead(16, 600, backend=backend, dtype=dtype)
     head.weight.data.view(torch.int16)[300] = nan_bits
 
-    assert head(torch.randn(64, 16).bfloat16(), torch.arange(64)).isnan()
+    assert head(torch.randn(64, 16, dtype=dtype), torch.arange(64)).isnan()
 
 
 @every_shape
 def test_sums_take_every_row(shape):
-    values, weights = torch.rand(shape), torch.rand(shape[0])
+    values = torch.rand(shape)
     exact = values.double()
 
     assert relative_error(column_sum(values, torch.float32), exact.sum(0)) < 1e-6
     assert relative_error(column_sum(values.bfloat16(), torch.float32), exact.sum(0)) < 2**-8
-    assert relative_error(weighted_column_sum(values, weights), weights.double() @ exact) < 1e-6

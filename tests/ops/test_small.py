@@ -1,9 +1,9 @@
-"""Small heads on a CPU under bfloat16 autocast, at sizes where the products are in bfloat16."""
+"""The short cut for small heads on a CPU. Under autocast, the larger ones multiply in bfloat16."""
 
 import pytest
 import torch
 from gpu_stand_in import Launches
-from support import assert_near, batch_for, relative_error, with_grads
+from support import assert_all_near, assert_near, batch_for, relative_error, with_grads
 
 from largemargin import ArcFace, CosFace, LSoftmax, MarginHead, NormFace, SphereFace
 
@@ -52,3 +52,28 @@ def test_the_label_keeps_float32(noise):
     assert_near(ours[0], exact[0])
     assert relative_error(ours[1][:, :100], exact[1][:, :100]) < 1e-4
     assert relative_error(ours[2][0], exact[2][0]) < 1e-4
+
+
+@pytest.mark.parametrize("margin", MARGINS, ids=repr)
+def test_ignored_labels_and_zero_vectors_take_the_short_cut_too(margin):
+    head = MarginHead(5, 7, margin, label_smoothing=0.1, ignore_index=3, bias=True)
+    head.weight.data[1] = 0
+    x, labels = torch.randn(5, 8).T.requires_grad_(), torch.tensor([0, 1, 3, 3, 6, 1, 2, 2])
+    x.data[5:7] = 0
+
+    with Launches() as launches:
+        results = results_of(head, x, labels, "auto")
+
+    assert not any(name.startswith(("exp", "amax")) for name in launches.names)
+    assert_all_near(results, results_of(head, x, labels, "plain"))
+
+
+def test_backward_can_be_mapped_over_gradients():
+    head = MarginHead(4, 5, ArcFace(scale=8), reduction="none")
+    x, labels = batch_for(head, 3)
+    losses = head(x, labels)
+
+    def pull_back(upstream):
+        return torch.autograd.grad(losses, x, upstream, retain_graph=True)[0]
+
+    assert_all_near(torch.vmap(pull_back)(torch.eye(3)), map(pull_back, torch.eye(3)))

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     is_soft: bool = False  # Whether the labels came as probabilities.
 
 
+_FEW_LABELS = 64  # Python looks through these sooner than PyTorch starts.
 # What a row may carry, with the value that has no effect. The share is the second label's.
 NEUTRAL = {"share": 0.0, "smoothing": 0.0, "sample_weight": 1.0}
 
@@ -55,7 +56,8 @@ def flatten_batch(
         )
     else:
         check_labels("labels", labels, shape, "features", features)
-        flat, by_row = labels.flatten().long(), {}
+        is_flat = labels.ndim == 1 and labels.dtype == torch.int64  # Small heads count their ops.
+        flat, by_row = labels if is_flat else labels.flatten().long(), {}
     if mix is not None:
         if not isinstance(mix, (tuple, list)) or len(mix) != 2:
             raise TypeError(f"mix must be a pair (other_labels, share_of_other), got {type(mix)}.")
@@ -91,7 +93,11 @@ def all_labels_count(labels: Tensor, num_classes: int, ignore_index: int) -> boo
     """
     if not (can_read(labels) and labels.numel()):
         return False
-    low, high = (bound.item() for bound in torch.aminmax(labels))
+    if labels.ndim == 1 and labels.shape[0] <= _FEW_LABELS:
+        values = labels.tolist()
+        low, high = min(values), max(values)
+    else:
+        low, high = (bound.item() for bound in torch.aminmax(labels))
     if low >= 0 and high < num_classes:
         return not low <= ignore_index <= high
     _check_range(labels.masked_fill(labels == ignore_index, 0), num_classes, ignore_index)

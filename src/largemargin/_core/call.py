@@ -59,7 +59,7 @@ def loss_of_batch(
     with without_autocast(learnt.weight):
         setup = set_up(batch, all_count, learnt, options, state, spec, classes)
         problem, spec, truth, measured, drift = setup
-        scores = score_small(problem, spec) if all_count and classes is _ALL_CLASSES else None
+        scores = score_small(problem, spec) if classes is _ALL_CLASSES else None
         if scores is not None:
             return tail(scores, {**batch.by_row, **measured}, truth, state.frozen(), options)
         scored = score(problem, spec)

@@ -113,7 +113,8 @@ class CombinedMargin(Margin):
             return add_angle(target, target.size("m2")) - target.size("m3")
         angle = target.angle * (1 + target.warm_up(self.m1 - 1)) + target.size("m2")
         half_turns = (angle.detach() / math.pi).floor()
-        return continue_falling(angle.cos(), half_turns) - target.size("m3")
+        falling = continue_falling(angle.cos(), half_turns, angle.new_full((), -1))
+        return falling - target.size("m3")
 
 
 def add_angle(target: Target, m: Tensor | float, easy_margin: bool = False) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from largemargin._checks import check_integer
@@ -28,10 +29,13 @@ class _MultiplicativeMargin(Margin, _Factor):
 
     def apply(self, target: Target) -> Tensor:
         """Return ``psi(theta)``, which falls from 1 to ``1 - 2m``."""
-        # psi is smooth across segments, so rounding may put an edge on either side.
+        # psi is smooth across segments, so rounding may put an edge on either side. Segments that
+        # are a hair wider keep an angle of pi in the last.
         angle = target.cos.detach().clamp(-1, 1).acos_()
-        segment = angle.mul_(self.m / math.pi).floor_().clamp_max_(self.m - 1)
-        return continue_falling(_cos_of_multiple(target.cos, self.m), segment)
+        width = math.pi / self.m * (1 + 4 * torch.finfo(angle.dtype).eps)
+        segment = angle.div_(width, rounding_mode="trunc")
+        minus_one = segment.new_full((), -1)
+        return continue_falling(_cos_of_multiple(target.cos, self.m, minus_one), segment, minus_one)
 
     @property
     def is_identity(self) -> bool:
@@ -67,16 +71,16 @@ class SphereFace(_MultiplicativeMargin):
     """
 
 
-def continue_falling(cos: Tensor, half_turns: Tensor) -> Tensor:
+def continue_falling(cos: Tensor, half_turns: Tensor, minus_one: Tensor) -> Tensor:
     """Return ``(-1)^k cos - 2k``: a cosine that goes on falling after ``k`` half turns."""
-    return (cos * cos.new_full((), -1).pow(half_turns)).sub(half_turns, alpha=2)
+    return (cos * minus_one.pow(half_turns)).sub(half_turns, alpha=2)
 
 
-def _cos_of_multiple(cos: Tensor, m: int) -> Tensor:
+def _cos_of_multiple(cos: Tensor, m: int, minus_one: Tensor) -> Tensor:
     # Chebyshev's polynomials, because acos has no finite slope at 1 or -1.
     if m == 1:
         return cos
-    half = _cos_of_multiple(cos, m // 2)
+    half = _cos_of_multiple(cos, m // 2, minus_one)
     if m % 2 == 0:
-        return half.new_full((), -1).addcmul(half, half, value=2)
-    return (-cos).addcmul(half, _cos_of_multiple(cos, m // 2 + 1), value=2)
+        return minus_one.addcmul(half, half, value=2)
+    return (-cos).addcmul(half, _cos_of_multiple(cos, m // 2 + 1, minus_one), value=2)

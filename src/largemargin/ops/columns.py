@@ -7,8 +7,6 @@ takes the columns beyond a multiple of its vectors one value at a time. Here thr
 import torch
 from torch import Tensor
 
-from largemargin._torch import can_read
-
 _PIECES = 8
 _FOLD = 8  # Rows laid side by side, so that few columns are left over.
 _FEW_VALUES, _FEW_ROWS = 2**15, 256
@@ -23,30 +21,12 @@ def column_max(values: Tensor) -> Tensor:
     return (torch.cat([folded, parts[1]]) if len(parts[1]) else folded).amax(0)
 
 
-def column_peak(values: Tensor) -> Tensor:
-    """Return `column_max`, except that a NaN may be passed over."""
-    if values.dtype == torch.bfloat16 and values.is_cpu and can_read(values):
-        # Positive numbers are ordered as their bits are, which compare three times as fast.
-        bits = column_max(values.view(torch.int16))
-        if bits.min() >= 0:
-            return bits.view(values.dtype)
-    return column_max(values)
-
-
 def column_sum(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Return ``values.sum(0)`` in a dtype that is at least as wide."""
     if (parts := _split(values, _PIECES)) is None:
         return values.sum(0).to(dtype)
     pieces = parts[0].view(_PIECES, -1, values.shape[1]).sum(1)
     return (torch.cat([pieces, parts[1]]) if len(parts[1]) else pieces).sum(0, dtype=dtype)
-
-
-def weighted_column_sum(values: Tensor, weights: Tensor) -> Tensor:
-    """Return ``weights @ values``, for a weight on each row."""
-    if (parts := _split(values, _PIECES)) is None or len(parts[1]):
-        return weights @ values
-    pieces = values.view(_PIECES, -1, values.shape[1])
-    return torch.bmm(weights.reshape(_PIECES, 1, -1), pieces).sum((0, 1))
 
 
 def _split(values: Tensor, unit: int) -> tuple[Tensor, Tensor] | None:

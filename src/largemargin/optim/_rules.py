@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """Either rule, in the one form that `largemargin.optim._kernel` computes::
+    """Either rule, in the one form that the kernels compute::
 
     g = sign * grad + penalty * weight
     first = keep_first * first + take_first * g

@@ -2,13 +2,14 @@
 
 import math
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from largemargin._torch import can_read, on_gpu, sparse_parts
-from largemargin.ops import gpu
+from largemargin.ops import cpu, gpu
 from largemargin.ops.deferred.gradient import DeferredGradient
 from largemargin.ops.deferred.terms import RawRun, Terms
 from largemargin.ops.rivals.op import WIDEST_FOR_TRITON, fused_backend
@@ -60,9 +61,9 @@ class Update:
             has_triton = fused_backend(self.weight, factors[-1].spec) == "triton"
         else:
             has_triton = gpu.suits_triton(self.weight)
-        if has_triton and self._suits_kernel():
+        if kernel := self._kernel(has_triton):
             for run in terms.raw_runs():
-                self._launch(run)
+                self._launch(kernel, run)
                 del run  # Or two runs' products would be alive at once.
         else:
             for rows, block in terms.blocks():
@@ -70,8 +71,8 @@ class Update:
         terms.spend()
 
     def _from_dense(self, grad: Tensor) -> None:
-        if self.rounding and gpu.suits_triton(self.weight) and self._suits_kernel():
-            self._launch(RawRun(slice(None), None, grad.contiguous(), None, None))
+        if self.rounding and (kernel := self._kernel(gpu.suits_triton(self.weight))):
+            self._launch(kernel, RawRun(slice(None), None, grad.contiguous(), None, None))
         else:
             self._apply(self.weight, grad, self.state)
 
@@ -92,16 +93,21 @@ class Update:
             for whole, part in zip(wholes, parts, strict=True):
                 whole.index_copy_(0, target, part if slots is None else part[slots])
 
-    def _suits_kernel(self) -> bool:
-        weight = self.weight
-        fits = weight.ndim == 2 and len(weight) > 0 and weight.shape[1] <= WIDEST_FOR_TRITON
-        is_dense = all(tensor.is_contiguous() for tensor in (weight, *self.state.values()))
-        return fits and is_dense and self.rule.numbers() is not None
+    def _kernel(self, has_triton: bool) -> ModuleType | None:
+        """Return the module that makes this update in one pass, if there is one."""
+        weight, tensors = self.weight, (self.weight, *self.state.values())
+        if weight.ndim != 2 or not weight.numel() or self.rule.numbers() is None:
+            return None
+        if not all(x.is_contiguous() and x.shape == weight.shape for x in tensors):
+            return None
+        # Importing a compiler takes time that users of the other device should not pay.
+        if has_triton and weight.shape[1] <= WIDEST_FOR_TRITON:
+            return import_module("largemargin.optim._gpu_kernel")
+        suits = not has_triton and weight.dtype != torch.float64 and cpu.suits_kernels(*tensors)
+        return cpu.kernels("optim._cpu_kernel") if suits else None
 
-    def _launch(self, run: RawRun) -> None:
+    def _launch(self, kernel: ModuleType, run: RawRun) -> None:
         seed = self.rounding.seed() if self.rounding else 0
-        # Importing Triton takes time that users of the CPU should not pay.
-        kernel = import_module("largemargin.optim._kernel")
         kernel.update_(self.weight, list(self.state.values()), run, self.rule.numbers(), seed)
 
     def _apply(self, weight: Tensor, grad: Tensor, state: RowState) -> None:

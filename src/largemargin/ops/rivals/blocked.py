@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from largemargin._torch import can_read
-from largemargin.ops.columns import column_max, column_peak, column_sum, weighted_column_sum
+from largemargin.ops import cpu
+from largemargin.ops.columns import column_max, column_sum
 from largemargin.ops.precision import working_dtype
 from largemargin.ops.products import product
 from largemargin.ops.rivals import bends, factors, geometry
 from largemargin.ops.rivals.blocks import (
+    WEIGHT_KERNELS,
     Block,
     Blocks,
     exp_,
@@ -38,6 +40,8 @@ from largemargin.ops.rivals.contract import (
 )
 from largemargin.ops.selection import top_k
 
+_COLUMN_KERNELS = "ops.rivals.numba.column_kernels"
+
 
 def saved_layouts(problem: Problem, spec: Spec) -> list[Layout]:
     """The kept blocks, their shifts, the rows' inverse norms, the labels' rows, and the pull."""
@@ -45,7 +49,8 @@ def saved_layouts(problem: Problem, spec: Spec) -> list[Layout]:
     dtype, batch = kept_dtype(problem, work, spec), problem.features.shape[0]
     room = spec.kept_budget // dtype.itemsize
     kept = torch.sym_min(rows * batch, room) if spec.keep else 0
-    pulls = spec.defer and not (keeps_logits(spec) or spec.smoothing or problem.offsets is not None)
+    pulls = spec.defer or (spec.keep and dtype != work)
+    pulls = pulls and not (keeps_logits(spec) or spec.smoothing or problem.offsets is not None)
     return [
         ((kept,), dtype),
         # A graph cannot count the blocks, so allow for thin ones; the rest are recomputed.
@@ -83,7 +88,7 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
         if spec.smoothing:
             above, weights = logits - anchor, problem.class_weight
             spread += above.sum(0) if weights is None else weights[block.classes] @ above
-        previous, peak = peak, peak.maximum(column_peak(blocks.mask_labels_(logits, block)))
+        previous, peak = peak, peak.maximum(_peaks(blocks.mask_labels_(logits, block), blocks))
         fading = (previous - peak).exp_()
         total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
         if pull is not None:
@@ -150,12 +155,25 @@ class Factors(factors.Factors):
 
     def write(self, rows: range, out: Tensor) -> None:
         for block in self.blocks.within(rows):
-            needs_operand = self.spec.unit_weight or block.kept is None
-            operand = self.blocks.operand(block) if needs_operand else block.weight
+            operand = self.operand(block)
             values, factor = _values(self.blocks, block, operand, self.slopes)
             part = out[block.rows.start - rows.start : block.rows.stop - rows.start]
             _write_weight_grad(values, self.weighted(factor), operand, self.blocks, block, part)
         self.blocks.drop_scratch()  # The next backward pass's factors take the same memory.
+
+    def unfinished(self, rows: range) -> factors.Unfinished | None:
+        blocks, (block, *others) = self.blocks, self.blocks.within(rows)
+        if others or not blocks.has_kernels:
+            return None
+        values, factor = _values(blocks, block, self.operand(block), self.slopes)
+        whole = _product_for_weight(values, self.weighted(factor), blocks)
+        blocks.drop_scratch()
+        return factors.Unfinished(whole, self.spec.unit_weight, blocks.scales_logits, None)
+
+    def operand(self, block: Block) -> Tensor:
+        """`Blocks.operand`, if the weight's gradient needs it."""
+        projects = self.spec.unit_weight and not self.blocks.has_kernels
+        return self.blocks.operand(block) if projects or block.kept is None else block.weight
 
     def weighted(self, factor: Tensor | None) -> Tensor:
         """Each row's factor goes onto the features, which are fewer than the logits."""
@@ -180,7 +198,7 @@ def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Grad
     of_offsets = pull.new_empty(len(problem.weight) // spec.sub_centers) if needs[2] else None
     slopes = of.slopes._replace(of_offsets=of_offsets)
     for block in blocks if needs_pull or needs[2] or out is not None else ():
-        operand = blocks.operand(block)
+        operand = blocks.operand(block) if needs_pull else of.operand(block)
         values, factor = _values(blocks, block, operand, slopes)
         if needs_pull:
             _add_pull_(pull, values, factor, operand, blocks)
@@ -218,8 +236,8 @@ def _values(
         return block.kept.to(blocks.cast.dtype), factor
     if blocks.direct and blocks.spec.defer and slopes.of_offsets is None:
         logits, _ = blocks.adjust(blocks.logits(block, operand, None), block, slopes=False)
-        values = exp_(blocks.mask_labels_(logits, block).sub_(slopes.peak), blocks.divisors(block))
-        return values.to(blocks.cast.dtype), slopes.of_total
+        _exponentiate_(blocks.mask_labels_(logits, block), slopes.peak, blocks, block)
+        return logits.to(blocks.cast.dtype), slopes.of_total
     values = _logits_grad(blocks, block, operand, slopes)
     if blocks.scales_logits:
         values *= blocks.inverse_norms[block.rows]
@@ -236,20 +254,38 @@ def _add_pull_(
         pull.addcmul_(part, factor if blocks.casts else factor.unsqueeze(1))
 
 
+def _peaks(logits: Tensor, blocks: Blocks) -> Tensor:
+    return _by_pieces("peaks", logits).amax(0) if blocks.has_kernels else column_max(logits)
+
+
 def _exponentiate_(logits: Tensor, peak: Tensor, blocks: Blocks, block: Block) -> Tensor:
     """Replace the logits by ``exp(logit - block.shift)``; return ``sum(exp(logit - peak))``."""
-    if logits.dtype != peak.dtype and block.shift is not None and _fits_unshifted(peak):
-        block.shift.zero_()
-        return column_sum(logits.exp_(), peak.dtype) * peak.neg().exp_()
+    is_narrow, inverses = logits.dtype != peak.dtype, blocks.divisors(block)
+    is_unshifted = is_narrow and block.shift is not None and _fits_unshifted(peak)
+    shift = torch.zeros_like(peak) if is_unshifted else peak
     if block.shift is not None:
-        block.shift.copy_(peak)
-    if (inverses := blocks.divisors(block)) is not None:
-        return weighted_column_sum(exp_(logits.sub_(peak), inverses), inverses.reciprocal()[:, 0])
-    if logits.dtype == peak.dtype:
-        return column_sum(exp_(logits.sub_(peak)), peak.dtype)
-    shares = exp_(blocks.values(len(logits)).copy_(logits).sub_(peak))
-    logits.copy_(shares)
-    return column_sum(shares, peak.dtype)
+        block.shift.copy_(shift)
+    if blocks.has_kernels:
+        total = _by_pieces("exponentiate", logits, shift, inverses).sum(0)
+    elif is_unshifted:
+        total = column_sum(logits.exp_(), peak.dtype)
+    else:
+        shares = exp_(
+            (blocks.values(len(logits)).copy_(logits) if is_narrow else logits).sub_(peak)
+        )
+        total = column_sum(shares, peak.dtype)
+        if is_narrow:
+            logits.copy_(shares)
+        elif inverses is not None:
+            flush_subnormals_(logits.mul_(inverses))
+    return total.mul_(peak.neg().exp_()) if is_unshifted else total
+
+
+def _by_pieces(kernel: str, logits: Tensor, *others: Tensor | None) -> Tensor:
+    kernels = cpu.kernels(_COLUMN_KERNELS)
+    out = logits.new_empty(-(-len(logits) // kernels.PIECE), logits.shape[1], dtype=torch.float32)
+    getattr(kernels, kernel)(logits.numel(), logits, *others, out)
+    return out
 
 
 def _fits_unshifted(peak: Tensor) -> bool:
@@ -287,6 +323,11 @@ def _logits_grad(blocks: Blocks, block: Block, operand: Tensor, slopes: _Slopes)
     return by_centre.flatten(0, 1)
 
 
+def _product_for_weight(values: Tensor, weighted: Tensor, blocks: Blocks) -> Tensor:
+    out = blocks.scratch("product", len(values), blocks.cast) if blocks.casts else None
+    return product(values, weighted, out)
+
+
 def _write_weight_grad(
     values: Tensor, weighted: Tensor, operand: Tensor, blocks: Blocks, block: Block, out: Tensor
 ) -> None:
@@ -294,17 +335,20 @@ def _write_weight_grad(
     if not blocks.spec.unit_weight and (out.dtype == values.dtype or not blocks.casts):
         product(values, weighted, out)
         return
+    whole = _product_for_weight(values, weighted, blocks)
+    if not blocks.spec.unit_weight:
+        out.copy_(whole)
+        return
+    if blocks.has_kernels:
+        project = cpu.kernels(WEIGHT_KERNELS).project
+        project(out.numel(), whole, block.weight, blocks.scales_logits, out)
+        return
     inverse_norm = blocks.inverse_norms[block.rows]
     wide = out if out.dtype == inverse_norm.dtype else None
     if not blocks.casts:
-        whole = product(values, weighted)
         radial = torch.mul(whole, operand, out=wide).sum(1, keepdim=True)
         radial.mul_(inverse_norm).mul_(inverse_norm)
         torch.addcmul(whole, operand, radial, value=-1, out=out)
-        return
-    whole = product(values, weighted, blocks.scratch("product", len(out), blocks.cast))
-    if not blocks.spec.unit_weight:
-        out.copy_(whole)
         return
     radial = operand.mul_(whole).sum(1, keepdim=True).to(inverse_norm.dtype)
     wide = blocks.scratch("wide", len(out), blocks.features) if wide is None else wide

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from largemargin.ops import cpu
 from largemargin.ops.memory import step_buffer
 from largemargin.ops.products import product
 from largemargin.ops.rivals import bends, geometry
@@ -21,6 +22,7 @@ from largemargin.ops.rivals.contract import (
     masked_labels,
 )
 
+WEIGHT_KERNELS = "ops.rivals.numba.weight_kernels"
 _CPU_BLOCK_LOGITS = 2**20
 _CPU_BLOCK_WEIGHTS = 2**21  # Rows are read more than once, and should stay in the cache.
 _CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
@@ -51,20 +53,15 @@ def inverse_norms(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return geometry.weight_divisor(vector_norm(weight.to(dtype), dim=1, keepdim=True)).reciprocal_()
 
 
-def exp_(values: Tensor, factors: Tensor | None = None) -> Tensor:
-    """``factors * exp(values)`` in place. On a CPU, a subnormal result, below 1e-38, may become 0.
+def exp_(values: Tensor) -> Tensor:
+    """``exp(values)`` in place. On a CPU, a subnormal result, below 1e-38, may become 0.
 
     A CPU takes thirty times as long over an underflow, and confident models make little else.
     """
     if not values.is_cpu or values.numel() <= _FEW_VALUES:
-        return values.exp_() if factors is None else values.exp_().mul_(factors)
+        return values.exp_()
     # PyTorch's own exp2 is four times as fast as the exp that it takes from MKL.
-    lowest = math.log2(_TINY[values.dtype])
-    if factors is None:
-        values.mul_(_LOG2_E)
-    else:
-        torch.add(factors.log2(), values, alpha=_LOG2_E, out=values)
-    return torch.threshold_(values, lowest, -math.inf).exp2_()
+    return torch.threshold_(values.mul_(_LOG2_E), math.log2(_TINY[values.dtype]), -math.inf).exp2_()
 
 
 def sum_of_softplus(values: Tensor) -> Tensor:
@@ -128,6 +125,9 @@ class Blocks:
         self.turned = self.cast.T.contiguous() if self.casts else self.cast.T
         self.pull_shape = self.scaled.shape[:: -1 if self.casts else 1]
         self.pull = pull.view(self.pull_shape) if len(pull) else None
+        self.has_kernels = self.features.dtype == torch.float32 and cpu.suits_kernels(
+            problem.weight, self.cast
+        )
         self._scratch: dict[str, Tensor] = {}
 
     def scratch(self, role: str, rows: int, like: Tensor, columns: int | None = None) -> Tensor:
@@ -165,6 +165,10 @@ class Blocks:
     def operand(self, block: Block, measures: bool = False) -> Tensor:
         """Return the block's rows as the products take them, perhaps in shared scratch."""
         rows, count = block.weight, len(block.weight)
+        if self.casts and self.spec.unit_weight and self.has_kernels:
+            unit, kernels = self.scratch("operand", count, self.cast), cpu.kernels(WEIGHT_KERNELS)
+            kernels.to_unit(rows.numel(), rows, unit, self.inverse_norms[block.rows])
+            return unit
         if self.spec.unit_weight and rows.dtype != self.features.dtype:
             rows = self.scratch("unit", count, self.features).copy_(rows)
         if self.spec.unit_weight and measures:

@@ -1,0 +1,1 @@
+"""The CPU's kernels for the rivals op. See `largemargin.ops.cpu`."""
