@@ -34,6 +34,13 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["auto", "plain", "blocked", "triton"])
 def backend(request):
     """Each back end in turn. Triton's makes the GPU the default device, if there is one."""

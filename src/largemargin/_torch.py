@@ -1,7 +1,6 @@
 """Every use of PyTorch's private API, and the questions that a call asks about where it runs."""
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -64,13 +63,9 @@ def records_ops() -> bool:
     return has_dispatch_mode() and any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
 
 
-@functools.cache
-def openmp_parallel() -> Any:
-    """``GOMP_parallel(function, argument, threads, flags)`` of PyTorch's own runtime, or None."""
-    run = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if run is not None:
-        run.argtypes, run.restype = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2, None
-    return run
+def native_function(name: str) -> Any:
+    """A C function of PyTorch's or of a library that it links, or None."""
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
 def leaves_of(nested: object) -> list[Tensor]:

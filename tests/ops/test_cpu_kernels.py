@@ -24,13 +24,6 @@ both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 both_routes = pytest.mark.parametrize("backend", ["auto", "blocked"])
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @launch.Kernel
 def narrow(part, values, out):
     for at in share(part, len(values)):
@@ -105,7 +98,7 @@ def test_sums_take_every_row_and_no_factor(shape):
 @both_routes
 @both_dtypes
 def test_any_number_of_threads_does_every_row_once(monkeypatch, set_threads, backend, dtype):
-    monkeypatch.setattr(launch, "_NUMBERS_A_PART", 1)
+    monkeypatch.setattr(launch, "_FEWEST_TO_SHARE", 1)
     head = MarginHead(67, 701, ArcFace(scale=16), backend=backend)
     x, labels = batch_for(head, 101)
     labels[::3] = 700

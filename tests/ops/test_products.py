@@ -9,12 +9,9 @@ from largemargin.ops import products
 
 
 @pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
-def _each_library(request, monkeypatch):
+def _each_library(request, monkeypatch, set_threads):
     monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", request.param)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(threads)
+    set_threads(2)
 
 
 @pytest.mark.usefixtures("_each_library")
@@ -44,3 +41,12 @@ def test_a_head_of_several_full_blocks_is_right_and_repeats_bit_for_bit():
 
     assert all(map(torch.equal, first, second))
     assert_all_near(first, with_grads(loss_through_logits(head, x, labels), x, head.weight), 1e-4)
+
+
+@pytest.mark.parametrize("rows", [7, 3072, 3074], ids=["few", "for 2 or 3 threads", "for 2"])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_partial_products_take_every_row(set_threads, rows, threads):
+    left, right = (torch.randint(-3, 4, (rows, width)).float() for width in (5, 9))
+    set_threads(threads)
+
+    assert torch.equal(products.partial_products(left, right).sum(0), left.T @ right)

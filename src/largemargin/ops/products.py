@@ -18,6 +18,7 @@ _ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))
 # Below these, another route costs more than it saves.
 _MIN_MULTIPLICATIONS = 2**22
 _FEW_ROWS = 64
+_FEWEST_SUMMED = 1024
 _TRANSPOSED_PIECES = 4
 
 
@@ -35,6 +36,17 @@ def product(
     if factor is not None:
         return torch.mul(result, factor, out=result if out is None else out)
     return result if out is None or out is result else out.copy_(result)
+
+
+def partial_products(left: Tensor, right: Tensor) -> Tensor:
+    """Return matrices whose sum is ``left.T @ right``, for operands with many rows.
+
+    On a CPU each thread takes the rows that it has just written, and still has in its cache.
+    """
+    threads = torch.get_num_threads() if left.is_cpu else 1
+    if threads == 1 or len(left) % threads or len(left) < _FEWEST_SUMMED * threads:
+        return product(left.T, right).unsqueeze(0)
+    return torch.bmm(left.unflatten(0, (threads, -1)).mT, right.unflatten(0, (threads, -1)))
 
 
 def linear(left: Tensor, right: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import itertools
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -16,14 +17,15 @@ from typing import Any
 
 import numba
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from largemargin._torch import openmp_parallel
+from largemargin._torch import native_function
 from largemargin.ops.cpu import numbers
 
-_NUMBERS_A_PART = 2**15  # With fewer, a thread costs more than it saves.
+_FEWEST_TO_SHARE = 2**16  # Numbers. With fewer, threads cost more than they save.
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.float64: types.float64,
@@ -32,7 +34,16 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _SCALARS = {float: types.float64, int: types.int64, bool: types.int64, type(None): types.none}
-_Variant = tuple[Any, struct.Struct, Any]
+_Variant = tuple[Any, struct.Struct]
+
+# Of function, argument, threads and flags. Windows's runtime lacks it, so one thread works there.
+_IN_PARALLEL = native_function("GOMP_parallel")
+_ASK_FOR_PART = [
+    ctypes.cast(native_function(name), ctypes.c_void_p).value or 0
+    for name in ("omp_get_thread_num", "omp_get_num_threads")
+]
+if _IN_PARALLEL:
+    _IN_PARALLEL.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2
 
 
 class Kernel:
@@ -46,14 +57,12 @@ class Kernel:
         self._body, self._variants = body, dict[tuple[Any, ...], _Variant]()
 
     def __call__(self, size: int, *arguments: Any) -> None:
-        """Run it, on as many threads as a job of ``size`` numbers can use."""
+        """Run it, on all threads if a job of ``size`` numbers is worth sharing."""
         if torch.compiler.is_compiling():  # It tries every function below a break in its graph.
             return torch.compiler.disable(Kernel.__call__)(self, size, *arguments)
-        threads = (
-            torch.get_num_threads() if size >= 2 * _NUMBERS_A_PART and openmp_parallel() else 1
-        )
+        threads = torch.get_num_threads() if size >= _FEWEST_TO_SHARE and _IN_PARALLEL else 1
         kinds: list[Any] = []
-        words = [0, min(threads, size // _NUMBERS_A_PART) or 1]
+        words = [0, 0] if threads == 1 else [*_ASK_FOR_PART]
         for argument in arguments:
             if (kind := type(argument)) in _SCALARS:
                 kinds.append(kind)
@@ -65,14 +74,12 @@ class Kernel:
             kinds.append((argument.dtype, len(shape)))
             words.append(address)
             words += shape
-        function, layout, words_type = self._variants.get(key := tuple(kinds)) or self._add_variant(
-            key
-        )
-        block = words_type.from_buffer_copy(layout.pack(*words))
+        key = tuple(kinds)
+        function, layout = self._variants.get(key) or self._add_variant(key)
         if threads == 1:
-            function.ctypes(block)
-        else:  # The whole team: for a smaller one, the runtime would end the other threads.
-            openmp_parallel()(function.address, block, threads, 0)
+            function.ctypes(layout.pack(*words))
+        else:
+            _IN_PARALLEL(function.address, layout.pack(*words), threads, 0)
         return None
 
     def _add_variant(self, kinds: tuple[Any, ...]) -> _Variant:
@@ -88,9 +95,8 @@ class Kernel:
             else:
                 typed.append(_SCALARS[kind])
                 codes += "d" if kind is float else "q"
-        layout = struct.Struct(codes)
-        variant = _compile(self._body, tuple(typed)), layout, ctypes.c_int64 * (layout.size // 8)
-        return self._variants.setdefault(kinds, variant)
+        self._variants[kinds] = _compile(self._body, tuple(typed)), struct.Struct(codes)
+        return self._variants[kinds]
 
 
 @functools.cache
@@ -98,7 +104,7 @@ def _compile(body: Callable[..., None], typed: tuple[Any, ...]) -> Any:
     # Globals, as Numba cannot cache a closure. The name stands for all that the code depends on:
     # Numba watches one file only, and processes may mix up the variants that share a name.
     scope = {"__name__": __name__, "body": numbers.compiled(body), "read": _reader(typed)}
-    entry = FunctionType(_entry.__code__, {**scope, "_next_part": _next_part})
+    entry = FunctionType(_entry.__code__, {**scope, "_call": _call})
     digest = hashlib.sha256(_source(inspect.getfile(body)) + repr(typed).encode()).hexdigest()
     entry.__qualname__ = f"{body.__name__}_{digest[:16]}"
     compile_ = functools.partial(numba.cfunc, types.void(types.voidptr), error_model="numpy")
@@ -114,30 +120,28 @@ def _source(file: str) -> bytes:
 
 
 def _entry(block: Any) -> None:
-    parts, arguments = read(block)  # type: ignore[name-defined]  # noqa: F821
-    part = _next_part(block)
-    while part < parts:
-        body((part, parts), *arguments)  # type: ignore[name-defined]  # noqa: F821
-        part = _next_part(block)
+    thread, team, arguments = read(block)  # type: ignore[name-defined]  # noqa: F821
+    # A thread has the same rows in every pass, as in PyTorch's ops, and finds them in its cache.
+    part = (_call(thread), _call(team)) if team else (0, 1)
+    body(part, *arguments)  # type: ignore[name-defined]  # noqa: F821
 
 
 @intrinsic
-def _next_part(_: Any, block: Any) -> Any:
-    """Count the block's first word up, so that each part is done once by a team of any size."""
+def _call(_: Any, address: Any) -> Any:
+    """Call the C function ``int f(void)`` at this address."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        one = context.get_constant(types.int64, 1)
-        counter = builder.bitcast(values[0], one.type.as_pointer())
-        return builder.atomic_rmw("add", counter, one, "monotonic")
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.IntType(32), []).as_pointer())
+        return builder.sext(builder.call(function, []), values[0].type)
 
-    return types.int64(block), generate
+    return types.int64(address), generate
 
 
 def _reader(typed: tuple[Any, ...]) -> Any:
-    """Return a function from the block to the number of parts and the arguments."""
+    """Return a function from the block to its first two words and the arguments."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        places = iter(range(1, 2**16))
+        places = itertools.count()
 
         def word(kind: Any) -> Any:
             start = builder.gep(values[0], [context.get_constant(types.intp, 8 * next(places))])
@@ -152,13 +156,13 @@ def _reader(typed: tuple[Any, ...]) -> Any:
             made = context.make_array(kind)(context, builder)
             return populate_array(made, data, shape, strides, size, None)._getvalue()
 
-        parts = word(types.int64)
+        first = [word(types.int64), word(types.int64)]
         found = [array(kind) if isinstance(kind, types.Array) else word(kind) for kind in typed]
-        arguments = context.make_tuple(builder, signature.return_type[1], found)
-        return context.make_tuple(builder, signature.return_type, [parts, arguments])
+        arguments = context.make_tuple(builder, signature.return_type[2], found)
+        return context.make_tuple(builder, signature.return_type, [*first, arguments])
 
     @intrinsic
     def read(_: Any, block: Any) -> Any:
-        return types.Tuple([types.int64, types.Tuple(typed)])(block), generate
+        return types.Tuple([types.int64, types.int64, types.Tuple(typed)])(block), generate
 
     return read

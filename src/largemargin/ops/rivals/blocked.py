@@ -14,7 +14,7 @@ from largemargin._torch import can_read
 from largemargin.ops import cpu
 from largemargin.ops.columns import column_max, column_sum
 from largemargin.ops.precision import working_dtype
-from largemargin.ops.products import product
+from largemargin.ops.products import partial_products, product
 from largemargin.ops.rivals import bends, factors, geometry
 from largemargin.ops.rivals.blocks import (
     WEIGHT_KERNELS,
@@ -247,11 +247,12 @@ def _values(
 def _add_pull_(
     pull: Tensor, values: Tensor, factor: Tensor | None, operand: Tensor, blocks: Blocks
 ) -> None:
-    part = product(operand.T, values) if blocks.casts else product(values.T, operand)
-    if factor is None:
-        pull += part
-    else:
-        pull.addcmul_(part, factor if blocks.casts else factor.unsqueeze(1))
+    parts = partial_products(operand, values) if blocks.casts else [product(values.T, operand)]
+    for part in parts:
+        if factor is None:
+            pull += part
+        else:
+            pull.addcmul_(part, factor if blocks.casts else factor.unsqueeze(1))
 
 
 def _peaks(logits: Tensor, blocks: Blocks) -> Tensor:

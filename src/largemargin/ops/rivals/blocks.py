@@ -23,7 +23,7 @@ from largemargin.ops.rivals.contract import (
 )
 
 WEIGHT_KERNELS = "ops.rivals.numba.weight_kernels"
-_CPU_BLOCK_LOGITS = 2**20
+_CPU_BLOCK_LOGITS = 2**21
 _CPU_BLOCK_WEIGHTS = 2**21  # Rows are read more than once, and should stay in the cache.
 _CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
 _OTHER_BLOCK_ROWS = 2**15
