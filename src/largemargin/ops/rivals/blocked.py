@@ -17,6 +17,7 @@ from largemargin.ops.precision import working_dtype
 from largemargin.ops.products import partial_products, product
 from largemargin.ops.rivals import bends, factors, geometry
 from largemargin.ops.rivals.blocks import (
+    COLUMN_KERNELS,
     WEIGHT_KERNELS,
     Block,
     Blocks,
@@ -39,8 +40,6 @@ from largemargin.ops.rivals.contract import (
     read_table,
 )
 from largemargin.ops.selection import top_k
-
-_COLUMN_KERNELS = "ops.rivals.numba.column_kernels"
 
 
 def saved_layouts(problem: Problem, spec: Spec) -> list[Layout]:
@@ -283,7 +282,7 @@ def _exponentiate_(logits: Tensor, peak: Tensor, blocks: Blocks, block: Block) -
 
 
 def _by_pieces(kernel: str, logits: Tensor, *others: Tensor | None) -> Tensor:
-    kernels = cpu.kernels(_COLUMN_KERNELS)
+    kernels = cpu.kernels(COLUMN_KERNELS)
     out = logits.new_empty(-(-len(logits) // kernels.PIECE), logits.shape[1], dtype=torch.float32)
     getattr(kernels, kernel)(logits.numel(), logits, *others, out)
     return out

@@ -22,6 +22,7 @@ from largemargin.ops.rivals.contract import (
     masked_labels,
 )
 
+COLUMN_KERNELS = "ops.rivals.numba.column_kernels"
 WEIGHT_KERNELS = "ops.rivals.numba.weight_kernels"
 _CPU_BLOCK_LOGITS = 2**21
 _CPU_BLOCK_WEIGHTS = 2**21  # Rows are read more than once, and should stay in the cache.
@@ -221,6 +222,10 @@ class Blocks:
         return places, places == offsets
 
     def mask_labels_(self, logits: Tensor, block: Block) -> Tensor:
+        if self.has_kernels and logits.is_contiguous():
+            labels = torch.atleast_2d(self.labels).contiguous()
+            cpu.kernels(COLUMN_KERNELS).mask_labels(0, logits, labels, block.classes.start)
+            return logits
         # Adding 0 or -inf needs no list of the rows concerned, which would make a device wait.
         places, is_label = self.label_places(block)
         hidden = logits.new_zeros(places.shape).masked_fill_(is_label, -torch.inf)

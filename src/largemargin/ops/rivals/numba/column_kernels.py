@@ -1,4 +1,4 @@
-"""The maxima and the exponentials of a block of logits (classes, B), in one pass each.
+"""The mask, the maxima and the exponentials of a block of logits (classes, B), in a pass each.
 
 Each piece of `PIECE` rows gives one row of results. Its rows are taken several at a time, side by
 side, so that whole vectors fit any B.
@@ -20,6 +20,16 @@ _VECTOR, _FEWEST_LANES = 16, 256
 def _fold(batch: int) -> int:
     rows = _VECTOR // math.gcd(batch, _VECTOR)
     return rows * max(_FEWEST_LANES // (rows * batch), 1)
+
+
+@Kernel
+def mask_labels(part: Part, logits: Array, labels: Array, first: int) -> None:
+    """Add -inf at the labels (count, B) that lie in this block, whose first class is given."""
+    for b in share(part, logits.shape[1]):
+        for label in labels[:, b]:
+            if 0 <= label - first < len(logits):
+                hidden = widened(logits[label - first, b]) - float32(np.inf)
+                logits[label - first, b] = rounded(hidden, logits)
 
 
 @Kernel
