@@ -1,11 +1,12 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 import torch
 from toy_data import CLASSES, QUICK
 
-from largemargin import ArcFace, InverseDecay, LSoftmax, load_run
+from largemargin import ArcFace, InverseDecay, LSoftmax, SelfPaced, load_run
 from largemargin.training import (
     PRESETS,
     RunFolder,
@@ -56,6 +57,25 @@ def test_run_records_the_margins_defaults(features, tmp_path):
     recorded = RunFolder.open(tmp_path).settings["margin_options"]
     assert (recorded["scale"], recorded["anneal"]) == (5, "self-paced:0.0,2.0")
     assert load_run(tmp_path).head.margin == ArcFace(0.2).for_classes(4)
+
+
+@pytest.mark.parametrize(
+    ("classes", "options", "margin"),
+    [
+        (999, {}, LSoftmax()),
+        (1000, {}, LSoftmax(2, SelfPaced(3))),
+        (1000, {"warmup_steps": 5}, LSoftmax(2, SelfPaced(3), warmup_steps=5)),
+        (1000, {"m": 4}, LSoftmax()),
+        (1000, {"anneal": "7"}, LSoftmax(4, 7)),
+    ],
+)
+def test_many_classes_double_the_angle_unless_the_margin_is_set(tmp_path, classes, options, margin):
+    labels = np.arange(2 * classes) % classes
+    np.savez(tmp_path / "many.npz", features=torch.randn(len(labels), 16), labels=labels)
+
+    train(tmp_path / "many.npz", tmp_path / "run", Settings(steps=2, margin_options=options))
+
+    assert load_run(tmp_path / "run").head.margin == margin
 
 
 def test_seed_alone_decides_the_result(images, tmp_path):

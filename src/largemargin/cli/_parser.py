@@ -171,7 +171,12 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "backbone), arcface, combined, adaface, magface, elasticface or sphereface2",
     )
     # torchrun takes --m for an abbreviation of its own options, even after the module's name.
-    add("--m", "-m", type=_value, help="the margin's size (lsoftmax: 4); under torchrun write -m")
+    add(
+        "--m",
+        "-m",
+        type=_value,
+        help="the margin's size (lsoftmax: 4, or 2 from 1,000 classes); under torchrun write -m",
+    )
     add(
         "--scale",
         type=_value,

@@ -26,6 +26,10 @@ _RULES: dict[str, type] = {
     "curricular": rules.Curricular,
 }
 _SCHEDULES: dict[str, type] = {"self-paced": SelfPaced, "inverse": InverseDecay}
+# Among many classes, more of a doubled angle separates unseen ones better than a little of a
+# quadrupled one. With fewer they tie. docs/results.md has the folds.
+_MANY_CLASSES = 1000
+_LSOFTMAX_FOR_MANY = {"m": 2, "anneal": "self-paced:3,2"}
 
 
 def parse_anneal(text: str) -> float | InverseDecay | SelfPaced:
@@ -96,6 +100,8 @@ def build_margin(name: str, options: dict[str, Any]) -> Margin:
 
 def complete_options(name: str, options: dict[str, Any], num_classes: int) -> dict[str, Any]:
     """Return all of a margin's settings, so that a run does not depend on later defaults."""
+    if name == "lsoftmax" and num_classes >= _MANY_CLASSES and not {"m", "anneal"} & set(options):
+        options = _LSOFTMAX_FOR_MANY | options
     margin = build_margin(name, options).for_classes(num_classes)
     if name == "softmax":
         return {}
