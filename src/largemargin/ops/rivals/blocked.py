@@ -166,7 +166,8 @@ class Factors(factors.Factors):
             return None
         values, factor = _values(blocks, block, self.operand(block), self.slopes)
         whole = _product_for_weight(values, self.weighted(factor), blocks)
-        blocks.drop_scratch()
+        if rows.stop == len(self.problem.weight):
+            blocks.drop_scratch()
         return factors.Unfinished(whole, self.spec.unit_weight, blocks.scales_logits, None)
 
     def operand(self, block: Block) -> Tensor:
