@@ -9,6 +9,7 @@ from support import assert_all_near, assert_near, batch_for
 from torch import nn
 
 from largemargin import AdaFace, ArcFace, LSoftmax, MarginHead, SphereFace
+from largemargin._torch import is_exported
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -42,8 +43,14 @@ def by_onnx(model, example, dynamo):
     )
 
 
+def by_trace(model, example):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
+    return torch.jit.trace(model, example)
+
+
 EXPORTERS = {
-    "trace": torch.jit.trace,
+    "trace": by_trace,
     "export": lambda model, example: torch.export.export(
         model, example, dynamic_shapes=any_batch(example)
     ).module(),
@@ -70,6 +77,22 @@ def test_logits_and_predict_hold_at_other_batch_sizes(export, margin, classes, s
         x = torch.randn(rows, 16)
         assert_all_near(exported(x), model(x), 1e-4)
     assert_near(exported(x * 0)[0], model(x * 0)[0])
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        (lambda model, x: model(x), 0),
+        (lambda model, x: torch.compile(model, backend="eager", fullgraph=True)(x), 0),
+        (lambda model, x: torch.export.export(model, (x,), strict=False).module()(x), 1),
+        (lambda model, x: torch.export.export(model, (x,), strict=True).module()(x), 1),
+    ],
+    ids=["eager", "compile", "export", "strict export"],
+)
+def test_exporting_is_told_from_compiling(run, expected):
+    model = Calls(None, lambda _, x: x + int(is_exported()))
+
+    assert run(model, torch.zeros(())) == expected
 
 
 @pytest.mark.parametrize("name", ["trace", "export"])

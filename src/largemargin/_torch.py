@@ -29,6 +29,12 @@ _RECORDING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 GPU_TYPES = {"cuda"}
 
 
+def constant_to_compiler(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without its seconds of imports."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def on_gpu(tensor: Tensor) -> bool:
     return ("cpu" if tensor.is_cpu else tensor.device.type) in GPU_TYPES
 
@@ -48,10 +54,10 @@ def needs_formulas() -> bool:
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
+@constant_to_compiler  # If it traced the call, torch 2.9's compiler would always answer True.
 def is_exported() -> bool:
     """Whether the graph being made will run without our Python, and perhaps at other sizes."""
-    # Not `is_exporting()`, which torch 2.9's compiler takes for True.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def has_dispatch_mode() -> bool:
@@ -81,12 +87,6 @@ def without_storage(subclass: Any, like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(
         subclass, like.shape, like.stride(), dtype=like.dtype, device=like.device
     )
-
-
-def constant_to_compiler(function: _Function) -> _Function:
-    """``torch.compiler.assume_constant_result``, without its seconds of imports."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @constant_to_compiler

@@ -228,7 +228,7 @@ def score_kernel(
 # Fold a run's partials into the table's peak, best, log-total and spread.
 #
 # Grid       (row tiles,)
-# Traps      Unless `resume`, those rows of the table are not yet written.
+# Traps      Unless `resume` is 1, those rows of the table are not yet written.
 @triton.jit(do_not_specialize=["batch", "tiles", "resume"])
 def merge_kernel(
     partials: tl.tensor,
@@ -244,7 +244,7 @@ def merge_kernel(
 ) -> None:
     rows = tl.program_id(0) * BLOCK_B + tl.arange(0, BLOCK_B)
     present = rows < batch
-    earlier = present & (resume != 0)
+    earlier = rows < batch * resume
     peak = tl.load(table + PEAK * batch + rows, mask=earlier, other=NO_RIVAL)
     total = tl.exp(tl.load(table + LOG_TOTAL * batch + rows, mask=earlier, other=0.0))
     spread = tl.load(table + SPREAD * batch + rows, mask=earlier, other=0.0)
