@@ -18,6 +18,7 @@ FIRST_CALL_TARGET_SECONDS = 10
 
 
 def run() -> Result:
+    _step(SHAPES[0])()  # Loads the compiler, whose memory does not grow with the sizes.
     rows = [_row(shape) for shape in [*SHAPES, LARGEST]]
     first, other = _first_calls()
     notes = [
@@ -56,7 +57,8 @@ def _row(shape: Shape) -> dict:
 
 def _first_calls() -> list[float]:
     with tempfile.TemporaryDirectory() as cache:
-        command, env = [sys.executable, "-m", __name__], {**os.environ, "TRITON_CACHE_DIR": cache}
+        env = os.environ | {"TRITON_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
+        command = [sys.executable, "-m", __name__]
         return [float(word) for word in subprocess.check_output(command, env=env).split()]
 
 

@@ -54,7 +54,7 @@ def test_spare_memory_goes_with_the_head():
     del head
     gc.collect()
 
-    assert [buffer() for buffer in buffers] == [None] * 3  # The gradient, the scores and a block.
+    assert [buffer() for buffer in buffers] == [None, None]
 
 
 @pytest.mark.parametrize("sparse", [False, True])

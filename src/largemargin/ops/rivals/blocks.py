@@ -24,7 +24,7 @@ from largemargin.ops.rivals.contract import (
 
 COLUMN_KERNELS = "ops.rivals.numba.column_kernels"
 WEIGHT_KERNELS = "ops.rivals.numba.weight_kernels"
-_CPU_BLOCK_LOGITS = 2**21
+_CPU_BLOCK_BYTES = 2**22  # Of logits.
 _CPU_BLOCK_WEIGHTS = 2**21  # Rows are read more than once, and should stay in the cache.
 _CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
 _OTHER_BLOCK_ROWS = 2**15
@@ -38,7 +38,8 @@ _TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float
 def block_classes(features: Tensor, spec: Spec) -> int:
     """How many classes to score at a time."""
     batch = max(features.shape[0], 1)
-    rows = min(_CPU_BLOCK_LOGITS // batch, _CPU_BLOCK_WEIGHTS // features.shape[1])
+    logits = _CPU_BLOCK_BYTES // block_dtype(features.dtype, spec).itemsize
+    rows = min(logits // batch, _CPU_BLOCK_WEIGHTS // features.shape[1])
     rows = max(rows // _CPU_FEWEST_ROWS, 1) * _CPU_FEWEST_ROWS
     rows = rows if features.is_cpu else _OTHER_BLOCK_ROWS
     affordable = spec.working_budget // (_BLOCKS_IN_FLIGHT * batch * features.itemsize)
