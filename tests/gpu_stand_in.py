@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -18,6 +19,8 @@ _ALLOCATIONS |= {aten._sparse_coo_tensor_with_dims_and_tensors, aten.is_coalesce
 
 
 class _Recorder(TorchDispatchMode):
+    active = None
+
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -33,9 +36,11 @@ class _Recorder(TorchDispatchMode):
 
 def capture(run, device):
     """As a CUDA graph does, freeze the ops, their numbers and the memory that they work on."""
-    with _Recorder() as recorder:
-        output = run()
-    output.fill_(255)  # A real capture runs nothing.
+    with _Recorder() as recorder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_Recorder, "active", recorder)
+        outputs = run()
+    for output in outputs:
+        output.fill_(255)  # A real capture runs nothing.
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -46,7 +51,7 @@ def capture(run, device):
             for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
                 if old is not new:
                     old.data.copy_(new)
-        return output
+        return outputs
 
     return again
 
@@ -106,8 +111,16 @@ def logging(monkeypatch):
     for kind in (InterpretedFunction, JITFunction):
 
         def on_grid(self, grid, _on_grid=kind.__getitem__):
-            launch = _on_grid(self, grid)
-            return _one_launch(self.fn.__name__)(lambda *given, **named: launch(*given, **named))
+            def launch(*given, **named):
+                _on_grid(self, grid)(*given, **named)
+
+            @_one_launch(self.fn.__name__)
+            def logged(*given, **named):
+                if _Recorder.active is not None:
+                    _Recorder.active.calls.append((launch, given, named, None))
+                launch(*given, **named)
+
+            return logged
 
         monkeypatch.setattr(kind, "__getitem__", on_grid)
     record = recording.capture

@@ -151,6 +151,15 @@ def accumulates_gradients() -> bool:
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
 
+def keeps_graph() -> bool:
+    """Whether this backward pass has ``retain_graph``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -12,7 +12,6 @@ from largemargin._core.batch import (
     Mix,
     all_labels_count,
     flatten_batch,
-    flatten_features,
     read_labels,
 )
 from largemargin._core.call import Prediction
@@ -138,10 +137,9 @@ class MarginHead(HeadBase):
 
     def predict(self, features: Tensor, k: int = 1) -> Prediction:
         """Return the ``k`` likeliest classes and their probabilities, without the whole logits."""
-        learnt, k = self._learnt(), call.check_k(k, self.num_classes)
-        rows = flatten_features(features, learnt.weight)
-        spec = spec_for(self._options, features, learnt.weight)
-        return call.as_prediction(call.find_top_classes(rows, learnt, k, spec), features)
+        return call.predict(
+            features, self._learnt(), call.check_k(k, self.num_classes), self._options
+        )
 
     @classmethod
     def from_linear(

@@ -47,7 +47,9 @@ def step_of(head, rows=9, cast=torch.bfloat16, mixed=False):
 @pytest.mark.parametrize("margin", EVERY.values(), ids=EVERY)
 def test_a_step_is_at_most_16_launches_and_never_waits(margin, cast):
     # At this width a small card projects the weight's gradient in a launch of its own.
-    launches = launches_of(step_of(MarginHead(500, CLASSES, margin), cast=cast))
+    head = MarginHead(500, CLASSES, margin, backend="triton")
+
+    launches = launches_of(step_of(head, cast=cast))
 
     assert launches.names.count("replay") == 1
     assert len(launches.names) <= 16, launches.names
@@ -69,7 +71,9 @@ def test_a_step_is_at_most_16_launches_and_never_waits(margin, cast):
     ids=str,
 )
 def test_an_option_adds_few_launches_and_no_wait(options, step, most):
-    launches = launches_of(step_of(MarginHead(32, 300, ArcFace(), **options), **step))
+    head = MarginHead(32, 300, ArcFace(), backend="triton", **options)
+
+    launches = launches_of(step_of(head, **step))
 
     assert len(launches.names) <= most, launches.names
     assert launches.waits == []
@@ -83,7 +87,7 @@ def test_an_option_adds_few_launches_and_no_wait(options, step, most):
     ids=["kept", "in-runs", "sub-centres"],
 )
 def test_every_product_is_aligned_whatever_the_sizes(margin, cast, rows, width, options):
-    head = MarginHead(width, 261, margin, **options)
+    head = MarginHead(width, 261, margin, backend="triton", **options)
     step = step_of(head, rows, cast)
 
     with Launches() as launches:
@@ -151,7 +155,7 @@ def test_predict_is_the_top_of_the_softmax(margin, rows, classes, k, options):
     ids=str,
 )
 def test_a_large_cards_route_gives_a_small_cards_results(monkeypatch, margin, width, cast, options):
-    head = MarginHead(width, 300, margin, **options)
+    head = MarginHead(width, 300, margin, backend="triton", **options)
     x, labels = batch_for(head, 130)
     card = gpu.card_of(x.device)
     if x.is_cuda and not card.has_descriptors:

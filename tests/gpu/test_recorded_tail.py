@@ -2,12 +2,11 @@
 
 import copy
 import pickle
-import random
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
-from gpu_stand_in import Launches
 from support import (
     CLASSES,
     assert_all_near,
@@ -18,6 +17,7 @@ from support import (
     with_grads,
 )
 from torch.utils.checkpoint import checkpoint
+from twins import Twins, step
 
 from largemargin import (
     AdaFace,
@@ -35,46 +35,10 @@ from largemargin.functional import margin_cross_entropy
 pytestmark = pytest.mark.usefixtures("gpu_route")
 
 
-class Twins:
-    """A head whose tail is recorded, beside a copy that runs it as plain ops."""
-
-    def __init__(self, margin, monkeypatch, **options):
-        # The back end has tests of its own, and the interpreter is slow.
-        self.head = MarginHead(6, CLASSES, margin, backend="blocked", **options)
-        self.plain, self.monkeypatch = copy.deepcopy(self.head), monkeypatch
-
-    def change(self, change):
-        for head in (self.head, self.plain):
-            change(head)
-
-    def compare(self, run, calls=3):
-        """Run both on new batches, and return whether the last call was replayed."""
-        for call in range(calls):
-            seed = random.getrandbits(32) if call else 0
-            torch.manual_seed(seed)
-            with Launches() if call == calls - 1 else torch.enable_grad() as launches:
-                ours = run(self.head)
-            with self.monkeypatch.context() as patch:
-                patch.setattr(recording, "applies_to", lambda tensor: False)
-                torch.manual_seed(seed)
-                assert_all_near(ours, run(self.plain))
-            assert_all_near(*(head.state_dict().values() for head in (self.head, self.plain)))
-            assert_near(self.head.stats[2:], self.plain.stats[2:])
-            assert_near(self.head.stats.margin_strength, self.plain.stats.margin_strength)
-        return "replay" in launches.names
-
-
 @pytest.fixture
 def twins(monkeypatch):
-    random.seed(0)
-    return lambda margin, **options: Twins(margin, monkeypatch, **options)
-
-
-def step(head, rows=9, mixed=False):
-    x, labels = batch_for(head, rows)
-    labels[0] = head.ignore_index
-    loss = head(x, labels, mix=(labels.flip(0), torch.rand(rows)) if mixed else None)
-    return with_grads(loss, x, head.weight, upstream=torch.randn_like(loss))
+    # The back end has tests of its own, and the interpreter is slow.
+    return partial(Twins, monkeypatch, backend="blocked")
 
 
 @every_margin
@@ -205,6 +169,7 @@ def own_margin(rule):
         pytest.param(
             lambda target: target.cos - target.cos[target.cos > 0].sum(), False, id="mask"
         ),
+        pytest.param(lambda target: target.cos - target.cos @ target.cos, False, id="cuBLAS"),
         pytest.param(lambda target: target.cos - torch.rand_like(target.cos), False, id="random"),
     ],
 )
@@ -244,8 +209,8 @@ def test_the_functional_form_takes_each_new_step_and_margin():
         margin = CosFace(m, 8, warmup_steps=warmup_steps)
         return margin_cross_entropy(x, head.weight, labels, margin, step=step, backend="blocked")
 
-    for step in range(5):
-        assert_near(loss(0.5, step), loss(0.05 * step, None, 0))
+    for number in range(5):
+        assert_near(loss(0.5, number), loss(0.05 * number, None, 0))
     assert len(recording._GRAPHS) == 1  # The margins that came only once were not recorded.
 
 

@@ -25,7 +25,7 @@ from largemargin import (
 from largemargin.ops import gpu
 from largemargin.ops.deferred.terms import Terms
 from largemargin.ops.rivals import op as rivals
-from largemargin.ops.rivals.triton import plan
+from largemargin.ops.rivals.triton import plan, products
 from largemargin.ops.softmax import op
 from largemargin.optim import FusedAdamW, FusedSGD
 
@@ -57,6 +57,10 @@ def launch_everything(batch):
                 head(x.to(dtype), labels).backward()
             optimizer.step()
     head.predict(x, 5)
+    for dtype in (torch.bfloat16, torch.float32):
+        rows = torch.empty(-(-batch // 16) * 16, 200, dtype=dtype)
+        for left, right in [(rows, rows.T), (rows.T, rows)]:
+            products.recordable_product(left, right)
     x = torch.randn(batch, 21, 8, 8, requires_grad=True)
     labels = torch.zeros(batch, 8, 8, dtype=torch.long)
     for op._STRIDED_ROWS in ((1, 1), (2**20, 1)):

@@ -74,7 +74,7 @@ def test_kernels_compile_for_gpus_within_shared_memory_and_once_for_all_batch_si
 
     built = json.loads(subprocess.check_output([sys.executable, script, capability], env=env))
 
-    assert len({kernel["name"] for kernel in built}) == (14 if capability == "80" else 13)
+    assert len({kernel["name"] for kernel in built}) == (15 if capability == "80" else 14)
     assert [kernel for kernel in built if not kernel["fits"] or kernel["for_a_new_batch"]] == []
     # Without proof that its rows are aligned, a product would load them a value at a time.
     assert all(kernel["copies_ahead"] for kernel in built if kernel["has_product"])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from largemargin._checks import check_integer
+from largemargin._core import recorded_step
 from largemargin._core.batch import Batch, Mix, all_labels_count, flatten_batch, flatten_features
 from largemargin._core.options import Options, spec_for
 from largemargin._core.recorded_tail import tail_of_table
@@ -44,14 +45,19 @@ def loss(
 ) -> Outcome:
     batch = flatten_batch(features, learnt.weight, labels, options.num_classes, mix, sample_weight)
     spec = spec_for(options, features, learnt.weight)
-    outcome = loss_of_batch(batch, learnt, options, state, spec, _ALL_CLASSES)
+    outcome = recorded_step.loss(loss_of_batch, batch, learnt, options, state, spec)
     if options.reduction != "none":
         return outcome
     return outcome._replace(value=outcome.value.view(features.shape[:-1]))
 
 
 def loss_of_batch(
-    batch: Batch, learnt: Learnt, options: Options, state: State, spec: Spec, classes: Classes
+    batch: Batch,
+    learnt: Learnt,
+    options: Options,
+    state: State,
+    spec: Spec,
+    classes: Classes = _ALL_CLASSES,
 ) -> Outcome:
     if batch.is_soft:
         options, spec = options._replace(ignore_index=-1), spec._replace(ignore_index=-1)
@@ -127,9 +133,24 @@ def find_top_classes(rows: Tensor, learnt: Learnt, k: int, spec: Spec) -> TopCla
         return top_classes(rows.detach(), weight, bias, k, spec)
 
 
-def as_prediction(top: TopClasses, features: Tensor) -> Prediction:
-    probabilities = (top.logits - top.logits[:, :1]).exp() / top.total
+def predict(features: Tensor, learnt: Learnt, k: int, options: Options) -> Prediction:
+    def find(rows: Tensor, learnt: Learnt, spec: Spec) -> Prediction:
+        return as_prediction(find_top_classes(rows, learnt, k, spec))
+
+    rows, spec = (
+        flatten_features(features, learnt.weight),
+        spec_for(options, features, learnt.weight),
+    )
+    found = recorded_step.top(find, k, rows, learnt, spec._replace(keep=False, defer=False))
+    return shaped_like(features, *found)
+
+
+def as_prediction(top: TopClasses) -> Prediction:
+    return Prediction(top.classes, (top.logits - top.logits[:, :1]).exp() / top.total)
+
+
+def shaped_like(features: Tensor, classes: Tensor, probabilities: Tensor) -> Prediction:
     if features.ndim == 2:
-        return Prediction(top.classes, probabilities)
-    shape = (*features.shape[:-1], top.classes.shape[1])
-    return Prediction(top.classes.reshape(shape), probabilities.reshape(shape))
+        return Prediction(classes, probabilities)
+    shape = (*features.shape[:-1], classes.shape[1])
+    return Prediction(classes.reshape(shape), probabilities.reshape(shape))

@@ -28,6 +28,8 @@ _EFFECTS = {"IMPORT_NAME", "STORE_ATTR", "STORE_GLOBAL"}
 _READ_IMPLICITLY = {"__call__", "__getattr__", "__getattribute__"}
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}  # See `triton/products.py`.
+
 
 class _MayChangeError(Exception):
     pass
@@ -46,7 +48,7 @@ def fingerprint(value: object) -> Hashable | None:
 
 
 class Watcher(TorchDispatchMode):
-    """Notes any op that waits for the device, or takes a tensor that is not from ``inputs``."""
+    """Notes any op that waits for the device, uses cuBLAS, or takes a tensor from outside."""
 
     def __init__(self, inputs: Iterable[Tensor], may_be_random: bool) -> None:
         super().__init__()
@@ -61,6 +63,7 @@ class Watcher(TorchDispatchMode):
             # Indexing is tagged for its sake, but only a mask makes it wait.
             (_WAITS & set(op.tags) and not _is_look_up(op, taken))
             or _is_masked_write(op, taken)
+            or op.overloadpacket.__name__ in _PRODUCTS
             or (torch.Tag.nondeterministic_seeded in op.tags and not self._may_be_random)
             or not self._known.issuperset(map(memory_of, taken))
             or any(tensor.device != self._device for tensor in made)

@@ -22,22 +22,22 @@ def sample_problem(problem: Problem, spec: Spec, rate: float, sparse: bool) -> P
     num_classes = weight.shape[0] // spec.sub_centers
     size = sample_size(num_classes, labels.numel(), rate)
 
-    def draw(inputs: recording.Tensors) -> recording.Tensors:
+    def draw(inputs: recording.Tensors) -> recording.Results:
         masked = masked_labels(problem._replace(labels=inputs["labels"]), spec).contiguous()
         if size < num_classes:
             classes = sample_classes(masked.flatten(), num_classes, size)
         else:
             classes = torch.arange(num_classes, device=masked.device)
         places = torch.where(masked < 0, -1, torch.searchsorted(classes, masked))
-        return {"classes": classes, "places": places}
+        return {"classes": classes, "places": places}, []
 
     if size == num_classes and not sparse:
         return problem._replace(labels=masked_labels(problem, spec))
     if recording.applies_to(labels):
         key = (sample_classes, num_classes, size, spec.ignore_index)
-        drawn = recording.replay(key, draw, {"labels": labels})
+        drawn, _ = recording.replay(key, draw, {"labels": labels})
     else:
-        drawn = draw({"labels": labels})
+        drawn, _ = draw({"labels": labels})
     rows = rows_of(drawn["classes"], spec.sub_centers).flatten()
     sample = sampled_rows(weight, rows, sparse, spec.defer)
     class_weight, offsets = (

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from largemargin._checks import check_true
 from largemargin._torch import can_read
+from largemargin.ops.selection import top_k_and_least
 
 
 def take_apart(soft: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
@@ -18,12 +19,11 @@ def take_apart(soft: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tens
         torch.finfo(soft.dtype).eps if soft.is_floating_point() else 0,
     )
     soft = soft.detach().to(dtype)
-    values, places = soft.topk(min(classes, 3))
+    values, places, lowest = top_k_and_least(soft, 3)
     # Of two classes, both are labels.
     floor = values[:, 2] if classes > 2 else torch.zeros_like(values[:, 0])
     first, second = values[:, 0] - floor, values[:, 1] - floor
-    smoothing, lowest = floor * classes, soft.amin(1)
-    tolerance = max(4 * rounding, 1e-4)
+    smoothing, tolerance = floor * classes, max(4 * rounding, 1e-4)
     is_even = (floor - lowest <= tolerance * floor + 1e-12) & (lowest >= 0)
     check_true(
         is_even & ((first + second + smoothing - 1).abs() <= tolerance),

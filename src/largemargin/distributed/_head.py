@@ -158,7 +158,7 @@ class ShardedMarginHead(HeadBase):
             top.total,
         ]
         parts = map(TopClasses, *unpack(ranks.return_to_owners(pack(tables), counts), tables))
-        return call.as_prediction(merge(list(parts), k), features)
+        return call.shaped_like(features, *call.as_prediction(merge(list(parts), k)))
 
     @classmethod
     def from_head(cls, head: MarginHead, **options: Any) -> "ShardedMarginHead":

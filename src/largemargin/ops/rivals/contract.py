@@ -44,6 +44,7 @@ class Spec(NamedTuple):
     bend: str = ""  # One of `bends`' kinds. It needs `raw_best`, and one label a row.
     power: float = 1.0  # Of a binary bend.
     true_slope: bool = True  # Whether a binary bend has its own derivative, or 1.
+    recorded: bool = False  # Whether the call is of a kind that is replayed as a graph.
 
     @property
     def kept_budget(self) -> int:

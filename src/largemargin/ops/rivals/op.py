@@ -42,7 +42,7 @@ _PROBLEM = (
 SPEC_SCHEMA = (
     "str backend, float? scale, bool unit_weight, int sub_centers, int ignore_index, "
     "bool smoothing, ScalarType dtype, int budget, bool keep, bool defer, bool raw_best, "
-    "int top_k, str bend, float power, bool true_slope"
+    "int top_k, str bend, float power, bool true_slope, bool recorded"
 )
 _TENSORS = len(Problem._fields)
 _DIFFERENTIABLE = (0, 1, 4, 5)  # Of the problem's tensors.

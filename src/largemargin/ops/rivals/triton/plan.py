@@ -10,10 +10,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from largemargin.ops import gpu
 from largemargin.ops.rivals import bends
 from largemargin.ops.rivals.contract import Spec
+from largemargin.ops.rivals.triton.products import float32_product, recordable_product
 from largemargin.ops.rivals.triton.row_kernels import prepare_kernel
 
 TILE_CLASSES = 128
-# Descriptors make a kernel a fifth faster and its launch 18 us slower, which small heads feel.
+# Descriptors make a kernel a fifth faster and its launch 18 us slower, unless it is replayed.
 _FEWEST_LOGITS_FOR_DESCRIPTORS = 2**26
 
 
@@ -36,6 +37,7 @@ class Plan:
         self.stored = spec.dtype == torch.float32
         # Whether backward's products can take the kept values as they are.
         self.direct = spec.dtype == torch.bfloat16 and not spec.smoothing
+        self.product = recordable_product if spec.recorded else float32_product
 
     @property
     def needs_staging(self) -> bool:
@@ -109,8 +111,9 @@ class Plan:
 
     def tiled(self, matrix: Tensor, rows: int, columns: int) -> object:
         """Return a dense matrix as the kernels' `load_tile` and `store_tile` take it."""
+        is_large = self.padded * self.weight.shape[0] >= _FEWEST_LOGITS_FOR_DESCRIPTORS
         if (
-            self.padded * len(self.weight) >= _FEWEST_LOGITS_FOR_DESCRIPTORS
+            (is_large or self.spec.recorded)
             and gpu.card_of(matrix.device).has_descriptors
             and matrix.shape[1] * matrix.itemsize % 16 == 0
         ):
@@ -148,21 +151,6 @@ def members_of(tiles: Tensor) -> Tensor:
 
 def tiles_of(classes: int) -> int:
     return (classes + TILE_CLASSES - 1) // TILE_CLASSES
-
-
-def float32_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """Return ``left @ right`` in float32, by cuBLAS."""
-    if left.dtype == torch.float32 or not left.is_cuda:
-        # Only CUDA has `out_dtype`; the interpreter's CPU tensors get the same values this way.
-        return torch.mm(left.float(), right.float(), out=out)
-    settings = torch.backends.cuda.matmul
-    if left.dtype != torch.float16 or not settings.allow_fp16_accumulation:
-        return torch.mm(left, right, out_dtype=torch.float32, out=out)
-    settings.allow_fp16_accumulation = False  # PyTorch refuses it with a float32 result.
-    try:
-        return float32_product(left, right, out)
-    finally:
-        settings.allow_fp16_accumulation = True
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -21,7 +21,6 @@ from largemargin.ops.rivals.triton.bend_kernels import candidates_kernel
 from largemargin.ops.rivals.triton.plan import (
     TILE_CLASSES,
     Plan,
-    float32_product,
     members_of,
     runs,
     tiles_of,
@@ -141,7 +140,7 @@ class Factors(factors.Factors):
         out = self.weighted.new_empty(len(rows), self.plan.pitch, dtype=dtype)
         with gpu.on_device_of(out):
             for _, values, part in self._parts(rows, out):
-                (torch.mm if is_narrow else float32_product)(values, self.weighted, out=part)
+                (torch.mm if is_narrow else self.plan.product)(values, self.weighted, out=part)
         return factors.Unfinished(out, self.spec.unit_weight, self.plan.scales_logits, self.scale)
 
     def values(self, classes: range) -> Iterator[tuple[range, Tensor]]:
@@ -202,7 +201,7 @@ def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Grad
             if grad_offsets is not None:
                 grad_offsets[run.start : run.stop] = _offsets_grad(of, saved, run, values)
             if grad_features is not None:
-                part = float32_product(values.T, plan.rows(saved.staged, run))
+                part = plan.product(values.T, plan.rows(saved.staged, run))
                 rivals = part if rivals is None else rivals.add_(part)
             if out is not None:
                 _write_weight_grad(of, run, values, plan.rows(out, run))
@@ -217,7 +216,7 @@ def backward(of: Factors, needs: list[bool], out: Tensor | None) -> factors.Grad
 
 def _offsets_grad(of: Factors, saved: _Saved, run: range, values: Tensor) -> Tensor:
     if of.plan.direct:  # Eight equal columns, for the alignment.
-        sums = float32_product(values, of.of_rows.to(values.dtype).repeat(8, 1).T)[:, 0]
+        sums = of.plan.product(values, of.of_rows.to(values.dtype).repeat(8, 1).T)[:, 0]
     else:
         sums = values.sum(1, dtype=torch.float32) * of.of_rows[0]
     divisors = of.plan.divisors(saved.inverses, run)
@@ -249,14 +248,14 @@ def _sources(plan: Plan, saved: _Saved, run: range, out: Tensor | None) -> tuple
     divisors = plan.divisors(saved.inverses, run)
     if not plan.stored:
         return *plan.operands(saved.cast, saved.staged, run), divisors
-    return saved.cast, float32_product(plan.rows(saved.staged, run), saved.cast.T, out), divisors
+    return saved.cast, plan.product(plan.rows(saved.staged, run), saved.cast.T, out), divisors
 
 
 def _write_weight_grad(of: Factors, run: range, values: Tensor, out: Tensor) -> None:
     plan, saved, weighted, scale = of.plan, _read_saved(of.problem, of.saved), of.weighted, of.scale
     unit, fits = plan.spec.unit_weight, out.dtype == torch.float32 and plan.pitch == plan.width
     if fits and not unit and scale is None:
-        float32_product(values, weighted, out)
+        plan.product(values, weighted, out)
         return
     half = max(gpu.next_power_of_2(plan.pitch) // 2, 16)
     shared = _PRODUCT_STAGES * _PRODUCT_DEPTH * (_PRODUCT_ROWS + 2 * half) * values.itemsize
@@ -277,7 +276,7 @@ def _write_weight_grad(of: Factors, run: range, values: Tensor, out: Tensor) -> 
     for start in range(0, len(out), size):
         rows = slice(start, start + size)
         part = out[rows]
-        product = float32_product(values[rows], weighted, part if fits else None)
+        product = plan.product(values[rows], weighted, part if fits else None)
         weight_kernels.project_kernel[(-(-len(part) // block_r),)](
             product, weight[rows] if unit else None, scale, part, len(part), *weight.stride(),
             plan.scales_logits, plan.width, plan.pitch, block_r, block_d, num_warps=8,

@@ -14,7 +14,6 @@ from largemargin.ops.rivals.contract import Spec
 from largemargin.ops.rivals.triton.plan import (
     TILE_CLASSES,
     Plan,
-    float32_product,
     members_of,
     runs,
     tiles_of,
@@ -35,7 +34,7 @@ def blocks(
         plan.prepare(None, (cast, staged, inverses, None, None))
         # Nothing is kept for a backward pass, so a run may have more than its usual share.
         for run in runs(0, plan.classes, 2 * plan.run_classes(torch.float32)):
-            logits, tiles = float32_product(plan.rows(staged, run), cast.T), tiles_of(len(run))
+            logits, tiles = plan.product(plan.rows(staged, run), cast.T), tiles_of(len(run))
             partials = logits.new_empty(tiles, plan.fields, plan.padded)
             divisors = plan.divisors(inverses, run)
             offsets = None if bias is None else bias[run.start : run.stop].float().contiguous()
