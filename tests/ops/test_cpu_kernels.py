@@ -54,6 +54,15 @@ def test_exp_is_within_two_units_in_the_last_place():
     assert (values / exact - 1).abs().max() < 2 * 2**-23
 
 
+def test_exp_of_bfloat16_is_far_within_its_rounding():
+    values = torch.linspace(-87, 88, 10_001).bfloat16().unsqueeze(0)
+    exact = values[0].double().exp()
+
+    (sums,) = by_pieces(exponentiate, values, torch.zeros(10_001), None)
+
+    assert (sums / exact - 1).abs().max() < 2**-8 / 40
+
+
 def test_exp_of_special_values():
     values = torch.tensor([[0, -88, -1e4, -3e38, -torch.inf, torch.nan]])
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
-from numba.extending import overload
+from numba.extending import intrinsic, overload
 from numpy import float32, int32, uint32
 
 Array = Any
@@ -18,12 +19,14 @@ Matrix = Annotated[Any, "or without rows"]
 AXES: dict[Any, int] = {Vector: 1, Matrix: 2}
 Part = tuple[int, int]  # Which of how many.
 
+_LINE, _PAGE = 64, 4096
 _STRICT: Any = {"error_model": "numpy", "fastmath": {"contract"}, "forceinline": True}
 _LOWEST_EXPONENT = math.log(np.finfo(float32).tiny)
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a float32 no fraction, and its integer in the low bits.
 _LOG_2 = math.log(2)
 _LOG_2_START = round(_LOG_2 * 2**12) / 2**12  # Its multiples are exact.
 _TAYLOR = tuple(float32(1 / math.factorial(power)) for power in range(7, -1, -1))
+_SHORT_TAYLOR = _TAYLOR[-5:]
 
 compiled = numba.njit(**_STRICT, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # Only sums may be reordered. No flag lets the compiler assume that a number is finite.
@@ -39,6 +42,26 @@ def _by_type(choose: Any) -> Any:
 @compiled
 def share(part: Part, count: int) -> range:
     return range(count * part[0] // part[1], count * (part[0] + 1) // part[1])
+
+
+@compiled
+def read_ahead(row: Array) -> None:
+    """Ask for the memory a page further on, where the processor's own guesses stop."""
+    for offset in range(_PAGE, _PAGE + row.nbytes, _LINE):
+        _prefetch(np.int64(row.ctypes.data) + offset)
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    """It never faults, whatever the address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer, word = builder.inttoptr(values[0], ir.IntType(8).as_pointer()), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(prefetch, [pointer, word(0), word(2), word(1)])  # Data, to be read soon.
+
+    return types.void(types.int64), generate
 
 
 @_by_type
@@ -152,16 +175,27 @@ def _ordered(bits: Any) -> Any:
 @_by_type
 def exp(value: Any) -> Any:
     """For values up to 88. A float32 result below 1e-38 is 0."""
-    return _exp_float32 if value == types.float32 else lambda value: np.exp(value)
+    if value == types.float32:
+        return lambda value: _exp_float32(value, _TAYLOR)
+    return lambda value: np.exp(value)
 
 
-def _exp_float32(value: Any) -> Any:
+@_by_type
+def exp_for(value: Any, array: Any) -> Any:
+    """`exp`, to a fortieth of the rounding that this array's elements have."""
+    if array.dtype == types.uint16:
+        return lambda value, array: _exp_float32(value, _SHORT_TAYLOR)
+    return lambda value, array: exp(value)
+
+
+@compiled
+def _exp_float32(value: Any, terms: Any) -> Any:
     # 2^n exp(rest), where the rest is at most log(2) / 2 and its series ends within rounding.
     shifted = value * float32(1 / _LOG_2) + float32(_ROUNDER)
     n = shifted - float32(_ROUNDER)
     rest = value - n * float32(_LOG_2_START) - n * float32(_LOG_2 - _LOG_2_START)
-    series = float32(0)
-    for term in _TAYLOR:
+    series = terms[0]
+    for term in terms[1:]:
         series = series * rest + term
     power = uint32((_bits(shifted) + 127) << 23).view(float32)
     return float32(0) if value < float32(_LOWEST_EXPONENT) else series * power

@@ -72,7 +72,8 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
     is_binary = bends.is_binary(spec)
     nearest = _Nearest(norm, spec.top_k) if spec.raw_best else None
     peak = torch.full_like(norm, 0 if is_binary else no_rival(norm.dtype))
-    total, spread = torch.zeros_like(norm), torch.zeros_like(norm)
+    total, spread, unshifted = (torch.zeros_like(norm) for _ in range(3))
+    shift = peak
     pull = None if blocks.pull is None else blocks.pull.zero_()
     for block in blocks:
         operand = blocks.operand(block, measures=True)
@@ -87,20 +88,31 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
         if spec.smoothing:
             above, weights = logits - anchor, problem.class_weight
             spread += above.sum(0) if weights is None else weights[block.classes] @ above
-        previous, peak = peak, peak.maximum(_peaks(blocks.mask_labels_(logits, block), blocks))
-        fading = (previous - peak).exp_()
-        total = _exponentiate_(logits, peak, blocks, block).addcmul_(total, fading)
+        peak = peak.maximum(_peaks(blocks.mask_labels_(logits, block), blocks))
+        # Sums are relative to the shift, which half precision seldom has to move.
+        is_narrow = logits.dtype != peak.dtype and block.shift is not None
+        previous, shift = shift, unshifted if is_narrow and _fits_unshifted(peak) else peak
+        if shift is not previous:
+            _rescale_(total, pull, previous - shift, blocks)
+        if block.shift is not None:
+            block.shift.copy_(shift)
+        total += _exponentiate_(logits, shift, blocks, block, shift is unshifted)
         if pull is not None:
-            pull.mul_(fading if blocks.casts else fading.unsqueeze(1))
-            # Only values in half precision may have another shift than the peak.
-            shift = None if logits.dtype == peak.dtype else block.shift
-            factor = None if shift is None else (shift - peak).exp_()
-            _add_pull_(pull, logits.to(blocks.cast.dtype), factor, operand, blocks)
+            _add_pull_(pull, logits.to(blocks.cast.dtype), None, operand, blocks)
+    if shift is not peak:
+        _rescale_(total, pull, shift - peak, blocks)
     log_total = total.clamp_min_(bends.LEAST_TOTAL if is_binary else 1).log_()
     if nearest is not None and spec.top_k:
         saved[-1].copy_(nearest.classes())
     best = peak if nearest is None else nearest.best
     return as_table([peak, anchor, best, log_total, spread, norm], by_label)
+
+
+def _rescale_(total: Tensor, pull: Tensor | None, logarithm: Tensor, blocks: Blocks) -> None:
+    factor = logarithm.exp_()
+    total.mul_(factor)
+    if pull is not None:
+        pull.mul_(factor if blocks.casts else factor.unsqueeze(1))
 
 
 class _Nearest:
@@ -248,6 +260,9 @@ def _add_pull_(
     pull: Tensor, values: Tensor, factor: Tensor | None, operand: Tensor, blocks: Blocks
 ) -> None:
     parts = partial_products(operand, values) if blocks.casts else [product(values.T, operand)]
+    if factor is None and blocks.casts and blocks.has_kernels:  # PyTorch would widen them first.
+        cpu.kernels(WEIGHT_KERNELS).add_all(pull.numel(), parts, pull)
+        return
     for part in parts:
         if factor is None:
             pull += part
@@ -259,27 +274,22 @@ def _peaks(logits: Tensor, blocks: Blocks) -> Tensor:
     return _by_pieces("peaks", logits).amax(0) if blocks.has_kernels else column_max(logits)
 
 
-def _exponentiate_(logits: Tensor, peak: Tensor, blocks: Blocks, block: Block) -> Tensor:
-    """Replace the logits by ``exp(logit - block.shift)``; return ``sum(exp(logit - peak))``."""
-    is_narrow, inverses = logits.dtype != peak.dtype, blocks.divisors(block)
-    is_unshifted = is_narrow and block.shift is not None and _fits_unshifted(peak)
-    shift = torch.zeros_like(peak) if is_unshifted else peak
-    if block.shift is not None:
-        block.shift.copy_(shift)
+def _exponentiate_(
+    logits: Tensor, shift: Tensor, blocks: Blocks, block: Block, is_zero: bool = False
+) -> Tensor:
+    """Replace the logits by ``exp(logit - shift)``, and return their sums."""
+    is_narrow, inverses = logits.dtype != shift.dtype, blocks.divisors(block)
     if blocks.has_kernels:
-        total = _by_pieces("exponentiate", logits, shift, inverses).sum(0)
-    elif is_unshifted:
-        total = column_sum(logits.exp_(), peak.dtype)
-    else:
-        shares = exp_(
-            (blocks.values(len(logits)).copy_(logits) if is_narrow else logits).sub_(peak)
-        )
-        total = column_sum(shares, peak.dtype)
-        if is_narrow:
-            logits.copy_(shares)
-        elif inverses is not None:
-            flush_subnormals_(logits.mul_(inverses))
-    return total.mul_(peak.neg().exp_()) if is_unshifted else total
+        return _by_pieces("exponentiate", logits, shift, inverses).sum(0)
+    if is_zero:
+        return column_sum(logits.exp_(), shift.dtype)
+    shares = exp_((blocks.values(len(logits)).copy_(logits) if is_narrow else logits).sub_(shift))
+    total = column_sum(shares, shift.dtype)
+    if is_narrow:
+        logits.copy_(shares)
+    elif inverses is not None:
+        flush_subnormals_(logits.mul_(inverses))
+    return total
 
 
 def _by_pieces(kernel: str, logits: Tensor, *others: Tensor | None) -> Tensor:

@@ -10,7 +10,16 @@ import numpy as np
 from numpy import float32
 
 from largemargin.ops.cpu.launch import Kernel
-from largemargin.ops.cpu.numbers import Array, Part, compiled, exp, normal, rounded, share, widened
+from largemargin.ops.cpu.numbers import (
+    Array,
+    Part,
+    compiled,
+    exp_for,
+    normal,
+    rounded,
+    share,
+    widened,
+)
 
 PIECE = 256
 _VECTOR, _FEWEST_LANES = 16, 256
@@ -69,7 +78,7 @@ def exponentiate(
         for start in range(0, len(rows), fold):
             flat = rows[start : start + fold].ravel()
             for at in range(len(flat)):
-                value = exp(widened(flat[at]) - shifts[at])
+                value = exp_for(widened(flat[at]) - shifts[at], flat)
                 lanes[at] += value
                 flat[at] = rounded(value, flat)
         for row in lanes.reshape(fold, batch):

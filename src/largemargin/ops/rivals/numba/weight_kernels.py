@@ -1,4 +1,4 @@
-"""One pass each over weight rows (count, D): setting them to length 1, and that step's gradient."""
+"""One pass each over the products' operands and results: unit rows, their gradient, and sums."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from largemargin.ops.cpu.numbers import (
     divisor,
     dot,
     like,
+    read_ahead,
     rounded,
     share,
     widened,
@@ -26,6 +27,7 @@ def inverse_norm(row: Array) -> float:
 def to_unit(part: Part, rows: Array, unit: Array, inverses: Array | None) -> None:
     """Write the rows times their inverse norms, and those (count, 1) if asked."""
     for r in share(part, len(rows)):
+        read_ahead(rows[r])
         inverse = inverse_norm(rows[r])
         for d in range(rows.shape[1]):
             unit[r, d] = rounded(widened(rows[r, d]) * inverse, unit)
@@ -44,7 +46,17 @@ def projection(product: Array, row: Array, divided: bool) -> tuple[float, float]
 def project(part: Part, product: Array, weight: Array, divided: bool, out: Array) -> None:
     """Write the gradient of the rows from that of their directions."""
     for r in share(part, len(weight)):
+        read_ahead(weight[r])
         factor, along = projection(product[r], weight[r], divided)
         for d in range(weight.shape[1]):
             across = widened(product[r, d]) - along * widened(weight[r, d])
             out[r, d] = rounded(factor * across, out)
+
+
+@Kernel
+def add_all(part: Part, matrices: Array, total: Array) -> None:
+    """Add matrices (count, N, M) of any dtype to their total (N, M)."""
+    for r in share(part, len(total)):
+        for matrix in matrices:
+            for at in range(total.shape[1]):
+                total[r, at] += widened(matrix[r, at])
