@@ -82,6 +82,8 @@ def _suits_replay(weight: Tensor, options: Options, spec: Spec) -> bool:
     """The gradients are found with the loss, and scaled later: by one number, and in float32."""
     if options.sample_rate != 1 or options.sparse or spec.defer:
         return False
+    if torch.are_deterministic_algorithms_enabled():  # Some of those cannot be recorded.
+        return False
     if options.rivals is not None and not purity.is_built_in(options.rivals):
         return False
     return not torch.is_grad_enabled() or (options.reduction != "none" and weight.itemsize == 4)
