@@ -56,9 +56,10 @@ def triton_device(monkeypatch):
         with torch.device("cuda"):
             yield "cuda"
     else:
-        from interpreter import mend_bfloat16
+        from interpreter import mend_bfloat16, patch_once_a_launch
 
         mend_bfloat16(monkeypatch)
+        patch_once_a_launch(monkeypatch)
         yield "cpu"
 
 

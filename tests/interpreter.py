@@ -1,9 +1,14 @@
-"""Triton's interpreter multiplies bfloat16's raw bits and truncates casts; a GPU does neither."""
+"""Triton's interpreter, made to stand in for a GPU."""
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import (
+    GridExecutor,
+    InterpretedFunction,
+    InterpreterBuilder,
+    TensorHandle,
+)
 
 
 def _widen(handle):
@@ -13,6 +18,7 @@ def _widen(handle):
 
 
 def mend_bfloat16(monkeypatch):
+    """It multiplies bfloat16's raw bits and truncates casts; a GPU does neither."""
     dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
 
     def mended_dot(self, left, right, *rest):
@@ -26,3 +32,21 @@ def mend_bfloat16(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", mended_dot)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", mended_cast)
+
+
+def patch_once_a_launch(monkeypatch):
+    """It patches the language anew at every call of a helper, which is most of its time."""
+    launch, call, patched = GridExecutor.__call__, InterpretedFunction.__call__, set()
+
+    def fresh_launch(self, *arguments, **keywords):
+        patched.clear()
+        return launch(self, *arguments, **keywords)
+
+    def quick_call(self, *arguments, **keywords):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **keywords)
+        patched.add(self.fn.__module__)
+        return call(self, *arguments, **keywords)
+
+    monkeypatch.setattr(GridExecutor, "__call__", fresh_launch)
+    monkeypatch.setattr(InterpretedFunction, "__call__", quick_call)

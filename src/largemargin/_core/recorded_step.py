@@ -26,6 +26,8 @@ Top = Callable[[Tensor, Learnt, Spec], tuple[Tensor, Tensor]]
 
 # All graphs together may hold a quarter of the default budget, and one an eighth of its own.
 _PARTS_FOR_ALL, _PARTS_FOR_ONE = 4, 8
+# Beyond the first size, PyTorch's allocator takes memory by the second.
+_SMALL_BYTES, _SEGMENT_BYTES = 2**20, 20 * 2**20
 # Beyond this, cuBLAS saves more on float32 products than a replay does.
 _MOST_FLOAT32_MULTIPLICATIONS = 2**30
 _BESIDE_WEIGHT = Learnt._fields[1:]
@@ -75,7 +77,8 @@ def _in_place(features: Tensor, weight: Tensor, spec: Spec) -> InPlace | None:
         return None
     if spec.dtype == torch.float32 and batch * rows * width > _MOST_FLOAT32_MULTIPLICATIONS:
         return None
-    return InPlace(weight, _PARTS_FOR_ALL * size / room)
+    held = size + _SEGMENT_BYTES * (size > _SMALL_BYTES)
+    return InPlace(weight, _PARTS_FOR_ALL * held / room)
 
 
 def _suits_replay(weight: Tensor, options: Options, spec: Spec) -> bool:
