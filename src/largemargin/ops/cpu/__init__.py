@@ -26,6 +26,11 @@ def suits_kernels(*tensors: Tensor) -> bool:
     return can_read(tensors[0]) and not records_ops() and _numba_compiles()
 
 
+def has_panels() -> bool:
+    """Whether `panels` makes this processor's fastest products of bfloat16."""
+    return _numba_compiles() and kernels("ops.cpu.panels").are_fastest()
+
+
 @functools.cache
 def kernels(module: str) -> ModuleType:
     """Import a module of kernels, named from the package's root."""

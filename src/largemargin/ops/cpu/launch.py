@@ -116,7 +116,9 @@ def _compile(body: Callable[..., None], typed: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def _source(file: str) -> bytes:
-    return b"".join(Path(path).read_bytes() for path in (file, numbers.__file__, __file__))
+    """A kernel's own file, and those of `largemargin.ops`, whose functions it may call."""
+    others = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return b"".join(path.read_bytes() for path in (Path(file), *others))
 
 
 def _entry(block: Any) -> None:

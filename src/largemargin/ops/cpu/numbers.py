@@ -19,7 +19,7 @@ Matrix = Annotated[Any, "or without rows"]
 AXES: dict[Any, int] = {Vector: 1, Matrix: 2}
 Part = tuple[int, int]  # Which of how many.
 
-_LINE, _PAGE = 64, 4096
+LINE, _PAGE = 64, 4096
 _STRICT: Any = {"error_model": "numpy", "fastmath": {"contract"}, "forceinline": True}
 _LOWEST_EXPONENT = math.log(np.finfo(float32).tiny)
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a float32 no fraction, and its integer in the low bits.
@@ -47,19 +47,19 @@ def share(part: Part, count: int) -> range:
 @compiled
 def read_ahead(row: Array) -> None:
     """Ask for the memory a page further on, where the processor's own guesses stop."""
-    for offset in range(_PAGE, _PAGE + row.nbytes, _LINE):
-        _prefetch(np.int64(row.ctypes.data) + offset)
+    for offset in range(_PAGE, _PAGE + row.nbytes, LINE):
+        prefetch(np.int64(row.ctypes.data) + offset)
 
 
 @intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
+def prefetch(_: Any, address: Any) -> Any:
     """It never faults, whatever the address."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer, word = builder.inttoptr(values[0], ir.IntType(8).as_pointer()), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        builder.call(prefetch, [pointer, word(0), word(2), word(1)])  # Data, to be read soon.
+        fetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(fetch, [pointer, word(0), word(2), word(1)])  # Data, to be read soon.
 
     return types.void(types.int64), generate
 
@@ -78,6 +78,14 @@ def rounded(value: Any, array: Any) -> Any:
     if array.dtype == types.uint16:
         return lambda value, array: _upper_half(value, 0x7FFF + (_bits(value) >> 16 & 1))
     return lambda value, array: value
+
+
+@_by_type
+def converted(value: Any, array: Any) -> Any:
+    """An element of one array as one of this array."""
+    if value == array.dtype:
+        return lambda value, array: value
+    return lambda value, array: rounded(widened(value), array)
 
 
 @_by_type

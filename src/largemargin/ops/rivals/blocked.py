@@ -76,8 +76,8 @@ def forward(problem: Problem, spec: Spec, saved: list[Tensor]) -> Tensor:
     shift = peak
     pull = None if blocks.pull is None else blocks.pull.zero_()
     for block in blocks:
-        operand = blocks.operand(block, measures=True)
-        logits = blocks.best(blocks.logits(block, operand, block.kept))
+        operand, logits = blocks.first_logits(block)
+        logits = blocks.best(logits)
         if nearest is not None:
             nearest.note(logits, blocks, block)
         logits, _ = blocks.adjust(logits, block, slopes=False)
@@ -259,7 +259,8 @@ def _values(
 def _add_pull_(
     pull: Tensor, values: Tensor, factor: Tensor | None, operand: Tensor, blocks: Blocks
 ) -> None:
-    parts = partial_products(operand, values) if blocks.casts else [product(values.T, operand)]
+    in_parts = partial_products if blocks.panels is None else blocks.panels.partial_products
+    parts = in_parts(operand, values) if blocks.casts else [product(values.T, operand)]
     if factor is None and blocks.casts and blocks.has_kernels:  # PyTorch would widen them first.
         cpu.kernels(WEIGHT_KERNELS).add_all(pull.numel(), parts, pull)
         return
@@ -335,14 +336,22 @@ def _logits_grad(blocks: Blocks, block: Block, operand: Tensor, slopes: _Slopes)
 
 
 def _product_for_weight(values: Tensor, weighted: Tensor, blocks: Blocks) -> Tensor:
-    out = blocks.scratch("product", len(values), blocks.cast) if blocks.casts else None
-    return product(values, weighted, out)
+    if not blocks.casts:
+        return product(values, weighted)
+    multiply = product if blocks.panels is None else blocks.panels.product
+    return multiply(values, weighted, blocks.scratch("product", len(values), blocks.cast))
 
 
 def _write_weight_grad(
     values: Tensor, weighted: Tensor, operand: Tensor, blocks: Blocks, block: Block, out: Tensor
 ) -> None:
     """With unit weights, a row's length has no effect: its gradient has no part along it."""
+    if blocks.panels is not None:
+        if blocks.spec.unit_weight:
+            blocks.panels.projected_product(values, weighted, block.weight, out)
+        else:
+            blocks.panels.product(values, weighted, out)
+        return
     if not blocks.spec.unit_weight and (out.dtype == values.dtype or not blocks.casts):
         product(values, weighted, out)
         return

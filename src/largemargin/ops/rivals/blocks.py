@@ -21,11 +21,13 @@ from largemargin.ops.rivals.contract import (
     Spec,
     masked_labels,
 )
+from largemargin.ops.rivals.panel_products import PanelProducts
 
 COLUMN_KERNELS = "ops.rivals.numba.column_kernels"
 WEIGHT_KERNELS = "ops.rivals.numba.weight_kernels"
 _CPU_BLOCK_BYTES = 2**22  # Of logits.
 _CPU_BLOCK_WEIGHTS = 2**21  # Rows are read more than once, and should stay in the cache.
+_PANEL_BLOCKS = 4  # How much larger they are for kernels that see to the cache themselves.
 _CPU_FEWEST_ROWS = 256  # Thinner blocks starve the products.
 _OTHER_BLOCK_ROWS = 2**15
 _BLOCKS_IN_FLIGHT = 4
@@ -35,11 +37,12 @@ _LOG2_E = math.log2(math.e)
 _TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float64)}
 
 
-def block_classes(features: Tensor, spec: Spec) -> int:
+def block_classes(features: Tensor, spec: Spec, by_panels: bool = False) -> int:
     """How many classes to score at a time."""
     batch = max(features.shape[0], 1)
     logits = _CPU_BLOCK_BYTES // block_dtype(features.dtype, spec).itemsize
     rows = min(logits // batch, _CPU_BLOCK_WEIGHTS // features.shape[1])
+    rows *= _PANEL_BLOCKS if by_panels else 1
     rows = max(rows // _CPU_FEWEST_ROWS, 1) * _CPU_FEWEST_ROWS
     rows = rows if features.is_cpu else _OTHER_BLOCK_ROWS
     affordable = spec.working_budget // (_BLOCKS_IN_FLIGHT * batch * features.itemsize)
@@ -115,7 +118,6 @@ class Blocks:
         self.kept, self.shifts, self.inverse_norms, self.label_rows, pull = saved[:5]
         self.features = problem.features.to(self.shifts.dtype)
         self.direct = _is_direct(problem, self.features.dtype, spec)
-        self.size = block_classes(self.features, spec)
         self.scaled = geometry.scale_features(self.features.detach(), spec.scale)
         self.cast = self.scaled.to(block_dtype(self.features.dtype, spec)).contiguous()
         self.labels = masked_labels(problem, spec)
@@ -130,6 +132,10 @@ class Blocks:
         self.has_kernels = self.features.dtype == torch.float32 and cpu.suits_kernels(
             problem.weight, self.cast
         )
+        could_use_panels = self.casts and self.cast.is_cpu and cpu.has_panels()
+        self.panels = PanelProducts() if could_use_panels and self.has_kernels else None
+        # Forward and backward must agree on it, and may not on `has_kernels`.
+        self.size = block_classes(self.features, spec, could_use_panels and self.direct)
         self._scratch: dict[str, Tensor] = {}
 
     def scratch(self, role: str, rows: int, like: Tensor, columns: int | None = None) -> Tensor:
@@ -187,8 +193,30 @@ class Blocks:
     def logits(self, block: Block, operand: Tensor, out: Tensor | None) -> Tensor:
         """Return the logits of the block's rows, in ``out`` or else in shared scratch."""
         out = self.values(len(operand)) if out is None else out
+        if self.panels is not None:
+            return self._by_panels(self.panels, operand, out)
         inverses = self.inverse_norms[block.rows] if self.scales_logits else None
         return product(operand, self.turned, out, inverses)
+
+    def first_logits(self, block: Block) -> tuple[Tensor, Tensor]:
+        """Measure the block's rows, and return its `operand` and `logits`, kept if they may be."""
+        rows, unit = block.weight, self.spec.unit_weight
+        if self.panels is None or (rows.dtype == self.cast.dtype and not unit):
+            operand = self.operand(block, measures=True)
+            return operand, self.logits(block, operand, block.kept)
+        operand = self.scratch("operand", len(rows), self.cast)
+        out = self.values(len(rows)) if block.kept is None else block.kept
+        inverses = self.inverse_norms[block.rows] if unit else None
+        return operand, self._by_panels(self.panels, rows, out, inverses, operand)
+
+    def _by_panels(
+        self, panels: PanelProducts, rows: Tensor, out: Tensor, *others: Tensor | None
+    ) -> Tensor:
+        # Logits that are kept and logits that are made again must be rounded alike.
+        is_narrow = out.dtype == self.cast.dtype
+        narrow = out if is_narrow else self.scratch("logits", len(out), self.turned)
+        panels.product(rows, self.turned, narrow, *others)
+        return out if is_narrow else out.copy_(narrow)
 
     def divisors(self, block: Block) -> Tensor | None:
         """What the block's exponentials are multiplied by, so that products can read them."""

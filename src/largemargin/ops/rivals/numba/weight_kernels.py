@@ -23,14 +23,21 @@ def inverse_norm(row: Array) -> float:
     return like(1, norm) / divisor(norm, 1)
 
 
+@compiled
+def write_unit(row: Array, out: Array) -> float:
+    """Write the row times its inverse norm, and return that."""
+    inverse = inverse_norm(row)
+    for d in range(len(row)):
+        out[d] = rounded(widened(row[d]) * inverse, out)
+    return inverse
+
+
 @Kernel
 def to_unit(part: Part, rows: Array, unit: Array, inverses: Array | None) -> None:
     """Write the rows times their inverse norms, and those (count, 1) if asked."""
     for r in share(part, len(rows)):
         read_ahead(rows[r])
-        inverse = inverse_norm(rows[r])
-        for d in range(rows.shape[1]):
-            unit[r, d] = rounded(widened(rows[r, d]) * inverse, unit)
+        inverse = write_unit(rows[r], unit[r])
         if inverses is not None:
             inverses[r, 0] = inverse
 
@@ -42,15 +49,19 @@ def projection(product: Array, row: Array, divided: bool) -> tuple[float, float]
     return like(1, inverse) if divided else inverse, dot(product, row) * inverse * inverse
 
 
+@compiled
+def write_projected(product: Array, row: Array, divided: bool, out: Array) -> None:
+    factor, along = projection(product[: len(row)], row, divided)
+    for d in range(len(row)):
+        out[d] = rounded(factor * (widened(product[d]) - along * widened(row[d])), out)
+
+
 @Kernel
 def project(part: Part, product: Array, weight: Array, divided: bool, out: Array) -> None:
     """Write the gradient of the rows from that of their directions."""
     for r in share(part, len(weight)):
         read_ahead(weight[r])
-        factor, along = projection(product[r], weight[r], divided)
-        for d in range(weight.shape[1]):
-            across = widened(product[r, d]) - along * widened(weight[r, d])
-            out[r, d] = rounded(factor * across, out)
+        write_projected(product[r], weight[r], divided, out[r])
 
 
 @Kernel
