@@ -48,20 +48,23 @@ def share(part: Part, count: int) -> range:
 def read_ahead(row: Array) -> None:
     """Ask for the memory a page further on, where the processor's own guesses stop."""
     for offset in range(_PAGE, _PAGE + row.nbytes, LINE):
-        prefetch(np.int64(row.ctypes.data) + offset)
+        _prefetch(np.int64(row.ctypes.data) + offset)
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """It never faults, whatever the address."""
-
+def _prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer, word = builder.inttoptr(values[0], ir.IntType(8).as_pointer()), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
-        fetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        builder.call(fetch, [pointer, word(0), word(2), word(1)])  # Data, to be read soon.
+        write_prefetch(builder, builder.inttoptr(values[0], ir.IntType(8).as_pointer()))
 
     return types.void(types.int64), generate
+
+
+def write_prefetch(builder: Any, pointer: Any) -> None:
+    """It never faults, whatever the address."""
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+    prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+    builder.call(prefetch, [pointer, word(0), word(2), word(1)])  # Data, to be read soon.
 
 
 @_by_type

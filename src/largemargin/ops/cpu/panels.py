@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
 
-from largemargin.ops.cpu.numbers import LINE, Array, compiled, prefetch, share
+from largemargin.ops.cpu.numbers import LINE, Array, compiled, write_prefetch
 
 # A tile's sums and one step's operands fill the 32 registers.
 ROWS, _VECTORS, _LANES = 10, 2, 16
@@ -66,13 +66,10 @@ def span(rows: Array) -> tuple[int, int]:
 def multiply(left: Array, panels: Array, out: Array, soon: tuple[tuple[int, int], ...]) -> None:
     """Write the product, and meanwhile fetch each `span` that is needed ``soon``."""
     for tile in range(len(panels)):
-        for start, size in soon:
-            for line in share((tile, len(panels)), -(-size // LINE)):
-                prefetch(start + line * LINE)
         panel, sums = panels[tile], out[0, tile * _COLUMNS :]
         _tile(
             left.ctypes.data, left.strides[0], _PAIR, panel.ctypes.data, panel.strides[0],
-            len(panel), sums.ctypes.data, out.strides[0], 0,
+            len(panel), sums.ctypes.data, out.strides[0], 0, soon, tile, len(panels),
         )  # fmt: skip
 
 
@@ -83,16 +80,19 @@ def turned_product(left: Array, right: Array) -> Array:
     lefts = _zeros(_DEPTH // 2, height + ROWS, np.uint32)
     rights = _zeros(_DEPTH // 2, -(-width // _COLUMNS) * _COLUMNS, np.uint32)
     out = _zeros(height + ROWS, rights.shape[1], np.float32)
+    across, down = -(-width // _COLUMNS), -(-height // ROWS)
     for first in range(0, len(left), _DEPTH):
-        _interleave(left[first : first + _DEPTH], lefts)
-        pairs = _interleave(right[first : first + _DEPTH], rights)
-        for column in range(0, width, _COLUMNS):
-            for row in range(0, height, ROWS):
-                _tile(
-                    lefts[0, row:].ctypes.data, _PAIR, lefts.strides[0],
-                    rights[0, column:].ctypes.data, rights.strides[0], pairs,
-                    out[row, column:].ctypes.data, out.strides[0], 1,
-                )  # fmt: skip
+        stop = first + _DEPTH
+        _interleave(left[first:stop], lefts)
+        pairs = _interleave(right[first:stop], rights)
+        soon = span(left[stop : stop + _DEPTH]), span(right[stop : stop + _DEPTH])
+        for tile in range(across * down):
+            row, column = tile % down * ROWS, tile // down * _COLUMNS
+            _tile(
+                lefts[0, row:].ctypes.data, _PAIR, lefts.strides[0],
+                rights[0, column:].ctypes.data, rights.strides[0], pairs,
+                out[row, column:].ctypes.data, out.strides[0], 1, soon, tile, across * down,
+            )  # fmt: skip
     return out
 
 
@@ -109,11 +109,12 @@ def _interleave(rows: Array, out: Array) -> int:
 @intrinsic
 def _tile(
     _: Any, left: Any, pitch: Any, step: Any, right: Any, right_step: Any, pairs: Any, out: Any,
-    out_pitch: Any, adds: Any,
+    out_pitch: Any, adds: Any, soon: Any, tile: Any, tiles: Any,
 ) -> Any:  # fmt: skip
     """Write or add a product of `ROWS` by `_COLUMNS`.
 
     A pitch is the bytes from one row to the next, and a step those to the next pair to be summed.
+    Each step fetches its part of the spans that are needed ``soon``, as bursts would stall it.
     """
 
     def generate(context: Any, caller: Any, signature: Any, values: Any) -> None:
@@ -125,11 +126,11 @@ def _tile(
         _write_tile(ir.IRBuilder(function.append_basic_block()), *function.args)
         caller.call(function, values)
 
-    return types.void(*[types.int64] * 9), generate
+    return types.void(*[types.int64] * 9, soon, types.int64, types.int64), generate
 
 
 def _write_tile(builder: Any, *arguments: Any) -> None:
-    left, pitch, step, right, right_step, pairs, out, out_pitch, adds = arguments
+    left, pitch, step, right, right_step, pairs, out, out_pitch, adds, soon, tile, tiles = arguments
     pair, line = ir.IntType(32), pitch.type(LINE)
     vector, sums = ir.VectorType(pair, _LANES), ir.VectorType(ir.FloatType(), _LANES)
     add_products = cgutils.get_or_insert_function(
@@ -153,7 +154,12 @@ def _write_tile(builder: Any, *arguments: Any) -> None:
     with builder.if_then(cgutils.is_true(builder, adds)):
         for key, place in places.items():
             builder.store(builder.load(place), totals[key])
+    steps, done = builder.add(builder.mul(tiles, pairs), pairs.type(1)), builder.mul(tile, pairs)
+    spans = [cgutils.unpack_tuple(builder, one) for one in cgutils.unpack_tuple(builder, soon)]
+    paces = [(start, builder.udiv(builder.add(size, steps), steps)) for start, size in spans]
     with cgutils.for_range(builder, pairs) as loop:
+        for start, pace in paces:
+            write_prefetch(builder, at(ir.IntType(8), start, (pace, done), (pace, loop.index)))
         for (row, column), total in totals.items():
             one = builder.load(at(pair, left, (pitch, row), (step, loop.index)))
             first = builder.insert_element(vector(None), one, pair(0))
