@@ -1,4 +1,4 @@
-"""Our own products of bfloat16, on the processors that have the instruction for them."""
+"""Our own products of bfloat16, with a stand-in for their instruction where it is missing."""
 
 import copy
 import os
@@ -14,11 +14,9 @@ from support import autocast, batch_for, relative_error, with_grads
 
 from largemargin import ArcFace, Curricular, LSoftmax, MarginHead
 from largemargin.ops import cpu
-from largemargin.ops.cpu import launch
+from largemargin.ops.cpu import launch, panels
 from largemargin.ops.rivals import panel_products
 from largemargin.ops.rivals.panel_products import PanelProducts
-
-pytestmark = pytest.mark.skipif(not cpu.has_panels(), reason="needs AVX512-BF16 without AMX")
 
 sizes = st.integers(1, 70)
 
@@ -32,6 +30,23 @@ def step_of(head, x, labels, dtype=torch.bfloat16):
     with autocast(dtype):
         loss = head(x, labels)
     return with_grads(loss, x, head.weight)
+
+
+def add_products_by_halves(builder, sums, *operands):
+    """A bfloat16 is the upper half of a float32. The instruction adds the upper pair first."""
+    words = operands[0].type
+    for move in (0, 16):
+        moved = [builder.shl(pairs, words(move)) for pairs in operands]
+        halves = [builder.bitcast(builder.and_(one, words(-(2**16))), sums.type) for one in moved]
+        sums = builder.fadd(sums, builder.fmul(*halves))
+    return sums
+
+
+@pytest.fixture(autouse=True)
+def _on_any_processor(monkeypatch):
+    monkeypatch.setattr(cpu, "has_panels", lambda: True)
+    if not panels._may_use("avx512bf16"):
+        monkeypatch.setattr(panels, "_add_products", add_products_by_halves)
 
 
 @pytest.fixture(autouse=True)

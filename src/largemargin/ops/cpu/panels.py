@@ -28,8 +28,11 @@ _DEPTH = 256  # Rows of a turned product's operands at a time, so that a panel s
 @functools.cache
 def are_fastest() -> bool:
     """Whether Numba may use the instruction, and oneDNN has no matrix unit to beat it with."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-    return "+avx512bf16" in features and "+amx-bf16" not in features
+    return _may_use("avx512bf16") and not _may_use("amx-bf16")
+
+
+def _may_use(feature: str) -> bool:
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def panels_of(right: Tensor) -> Tensor:
@@ -133,11 +136,6 @@ def _write_tile(builder: Any, *arguments: Any) -> None:
     left, pitch, step, right, right_step, pairs, out, out_pitch, adds, soon, tile, tiles = arguments
     pair, line = ir.IntType(32), pitch.type(LINE)
     vector, sums = ir.VectorType(pair, _LANES), ir.VectorType(ir.FloatType(), _LANES)
-    add_products = cgutils.get_or_insert_function(
-        builder.module,
-        ir.FunctionType(sums, [sums, vector, vector]),
-        "llvm.x86.avx512bf16.dpbf16ps.512",
-    )
 
     def at(kind: Any, start: Any, *moves: tuple[Any, Any]) -> Any:
         place = builder.inttoptr(start, ir.IntType(8).as_pointer())
@@ -166,7 +164,14 @@ def _write_tile(builder: Any, *arguments: Any) -> None:
             every = builder.shuffle_vector(first, first, vector(None))
             many = at(vector, right, (right_step, loop.index), (line, column))
             operands = [builder.load(total), builder.load(many, align=2), every]
-            builder.store(builder.call(add_products, operands), total)
+            builder.store(_add_products(builder, *operands), total)
     for key, place in places.items():
         builder.store(builder.load(totals[key]), place)
     builder.ret_void()
+
+
+def _add_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
+    """Add to each sum the two products of its pair on the left with its pair on the right."""
+    kind = ir.FunctionType(sums.type, [sums.type, left.type, right.type])
+    add = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+    return builder.call(add, [sums, left, right])
