@@ -50,3 +50,21 @@ def test_partial_products_take_every_row(set_threads, rows, threads):
     set_threads(threads)
 
     assert torch.equal(products.partial_products(left, right).sum(0), left.T @ right)
+
+
+@pytest.mark.usefixtures("_each_library")
+@pytest.mark.parametrize("lacks_bfloat16", [False, True])
+def test_bfloat16_is_summed_in_float32_and_rounded_once(monkeypatch, lacks_bfloat16):
+    monkeypatch.setattr(products, "_LACKS_BFLOAT16", lacks_bfloat16)
+    left, right, upstream = (
+        torch.randint(-30, 31, shape).bfloat16() for shape in [(70, 257), (301, 257), (70, 301)]
+    )
+    wide = [one.double().requires_grad_() for one in (left, right)]
+    exact = with_grads(wide[0] @ wide[1].T, *wide, upstream=upstream.double())
+
+    into = products.product(left, right.T, torch.empty(70, 301))
+    result = products.linear(left.requires_grad_(), right.requires_grad_())
+
+    assert torch.equal(into, exact[0].bfloat16().float())
+    found = with_grads(result, left, right, upstream=upstream)
+    torch.testing.assert_close(list(found), [one.bfloat16() for one in exact], rtol=0, atol=0)

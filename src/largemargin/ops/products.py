@@ -1,7 +1,8 @@
 """Matrix products, by the fastest route that PyTorch offers on the device.
 
 PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which
-PyTorch also carries, uses it everywhere.
+PyTorch also carries, uses it everywhere. Where a processor has no instruction for bfloat16, both
+are slower at it than at float32.
 """
 
 from typing import Any
@@ -15,6 +16,8 @@ from largemargin._torch import is_traced, onednn_linear
 # Older PyTorch does not report these, and keeps to MKL. Only AMD has SSE4a.
 _CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))
+_LACKS_BFLOAT16 = _CPU.get("architecture") == "x86_64" and not _CPU.get("avx512_bf16")
+_MOST_WIDENED = 2**23  # Numbers. A block is within it, and a large head's whole weight is not.
 # Below these, another route costs more than it saves.
 _MIN_MULTIPLICATIONS = 2**22
 _FEW_ROWS = 64
@@ -26,7 +29,9 @@ def product(
     left: Tensor, right: Tensor, out: Tensor | None = None, factor: Tensor | None = None
 ) -> Tensor:
     """Return ``left @ right * factor``, outside autograd. ``out`` may have another dtype."""
-    if not _suits_onednn(left, right):
+    if _suits_widening(left, right):
+        result = product(left.float(), right.float()).bfloat16()
+    elif not _suits_onednn(left, right):
         fits = out is not None and out.dtype == left.dtype
         result = torch.mm(left, right, out=out if fits else None)
     elif left.is_contiguous() or not left.T.is_contiguous():
@@ -44,18 +49,19 @@ def partial_products(left: Tensor, right: Tensor) -> Tensor:
     On a CPU each thread takes the rows that it has just written, and still has in its cache.
     """
     threads = torch.get_num_threads() if left.is_cpu else 1
-    if threads == 1 or len(left) % threads or len(left) < _FEWEST_SUMMED * threads:
+    is_short = len(left) < _FEWEST_SUMMED * threads
+    if threads == 1 or len(left) % threads or is_short or _suits_widening(left.T, right):
         return product(left.T, right).unsqueeze(0)
     return torch.bmm(left.unflatten(0, (threads, -1)).mT, right.unflatten(0, (threads, -1)))
 
 
 def linear(left: Tensor, right: Tensor) -> Tensor:
     """Return ``left @ right.T`` for (M, K) and (N, K). Differentiable."""
-    if is_traced() or not _is_large_on_cpu(left, right.T):
+    if is_traced():
         return F.linear(left, right)
-    if _suits_onednn(left, right.T):
+    if _suits_onednn(left, right.T) or _suits_widening(left, right.T):
         return _Linear.apply(left, right)
-    if 1 < len(left) <= min(_FEW_ROWS, left.shape[1] // 8):
+    if _is_large_on_cpu(left, right.T) and 1 < len(left) <= min(_FEW_ROWS, left.shape[1] // 8):
         # MKL is up to twice as fast with the long operand first, which pays for the transpose.
         return F.linear(right, left).T.contiguous()
     return F.linear(left, right)
@@ -80,6 +86,15 @@ def _is_large_on_cpu(left: Tensor, right: Tensor) -> bool:
         and left.is_cpu
         and left.dtype == torch.float32
     )
+
+
+def _suits_widening(left: Tensor, right: Tensor) -> bool:
+    """Whether to multiply bfloat16 as float32, in which the libraries sum it anyway."""
+    if not (_LACKS_BFLOAT16 and left.dtype == torch.bfloat16 and left.is_cpu):
+        return False
+    (height, depth), width = left.shape, right.shape[1]
+    sizes = height * depth, depth * width, height * width
+    return height * depth * width >= _MIN_MULTIPLICATIONS and max(sizes) <= _MOST_WIDENED
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
