@@ -6,6 +6,7 @@ from gpu_stand_in import Launches
 from support import assert_all_near, assert_near, batch_for, relative_error, with_grads
 
 from largemargin import ArcFace, CosFace, LSoftmax, MarginHead, NormFace, SphereFace
+from largemargin.ops import products
 
 WIDTH, CLASSES, ROWS = 200, 301, 75
 MARGINS = [LSoftmax(1), LSoftmax(), SphereFace(anneal=1), NormFace(), CosFace(), ArcFace(scale=16)]
@@ -25,7 +26,10 @@ def results_of(head, x, labels, backend):
     [{}, {"bias": True}, {"label_smoothing": 0.1, "class_weight": WEIGHTS}],
     ids=", ".join,
 )
-def test_only_the_products_rounding_is_lost(margin, options):
+@pytest.mark.parametrize("multiplied", [torch.bfloat16, torch.float32], ids=["native", "widened"])
+def test_only_the_products_rounding_is_lost(monkeypatch, multiplied, margin, options):
+    monkeypatch.setattr(products, "_LACKS_BFLOAT16", multiplied == torch.float32)
+    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", False)
     head = MarginHead(WIDTH, CLASSES, margin, **options)
     x, labels = batch_for(head, ROWS)
 
@@ -33,7 +37,7 @@ def test_only_the_products_rounding_is_lost(margin, options):
         results = results_of(head, x, labels, "auto")
 
     large = [result for *_, result in launches.products if result.ndim == 2]
-    assert [result.dtype for result in large] == [torch.bfloat16] * 3
+    assert [result.dtype for result in large] == [multiplied] * 3
     for ours, exact in zip(results, results_of(head, x, labels, "plain"), strict=True):
         assert ours.dtype == torch.float32
         assert relative_error(ours, exact) < 0.005
