@@ -56,10 +56,11 @@ def triton_device(monkeypatch):
         with torch.device("cuda"):
             yield "cuda"
     else:
-        from interpreter import mend_bfloat16, patch_once_a_launch
+        from interpreter import mend_bfloat16, patch_once_a_launch, use_tensors_in_place
 
         mend_bfloat16(monkeypatch)
         patch_once_a_launch(monkeypatch)
+        use_tensors_in_place(monkeypatch)
         yield "cpu"
 
 
