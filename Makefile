@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime, which the tests need, has no build for a later Python than .python-version's.
+PYTHON ?= $(or $(shell command -v python$(shell cat .python-version)),python3)
 BIN := .venv/bin
 
 .PHONY: install demo test bench gpu

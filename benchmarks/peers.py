@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from importlib.metadata import version
 from importlib.util import find_spec
 
 import torch
@@ -15,7 +14,6 @@ from largemargin import ArcFace, LSoftmax
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_IS_PML_3 = not version("pytorch-metric-learning").startswith("2.")
 # A constant lambda, because the peers have no annealing.
 MARGINS = {"L-Softmax": LSoftmax(4, anneal=0), "ArcFace": ArcFace(0.5, scale=64)}
 
@@ -66,17 +64,12 @@ HAND_WRITTEN: dict[str, Loss] = {
 
 
 def metric_learning(margin: str, weight: nn.Parameter) -> nn.Module:
-    """Return pytorch-metric-learning's loss on this weight; before version 3, on a (D, C) copy."""
+    """Return pytorch-metric-learning's loss on this weight."""
     if margin == "L-Softmax":
         module = losses.LargeMarginSoftmaxLoss(*weight.shape, margin=4, scale=1)
     else:
-        module = losses.ArcFaceLoss(
-            *weight.shape, margin=0.5 if _IS_PML_3 else math.degrees(0.5), scale=64
-        )
-    if _IS_PML_3:
-        module.weight = weight
-    else:
-        module.W = nn.Parameter(weight.detach().T.contiguous())
+        module = losses.ArcFaceLoss(*weight.shape, margin=0.5, scale=64)
+    module.weight = weight
     return module
 
 

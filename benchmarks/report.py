@@ -35,7 +35,7 @@ def ratio(numerator: float, denominator: float) -> str:
 def describe_machine() -> str:
     if ON_GPU:
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}."
-    cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    cpu = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
     vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     return f"{cpu} ({vectors}), {threads} threads, torch {torch.__version__}."
 

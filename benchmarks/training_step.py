@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.report import Result, ratio, table
@@ -82,21 +81,16 @@ def _contenders(margin: str, shape: Shape, dtype: torch.dtype) -> dict[str, Run]
     head, (x, labels) = head_for(shape, peers.MARGINS[margin]), batch_for(shape)
     weight, hand = head.weight, peers.HAND_WRITTEN[margin]
     selecting, library = partial(hand, put=peers.select), peers.metric_learning(margin, weight)
-    (its_weight,) = library.parameters()
 
     def of(loss: Callable) -> Run:
         return step(partial(loss, x, weight, labels), x, weight, dtype=dtype)
-
-    def of_library() -> list[Tensor]:
-        *results, grad = step(partial(library, x, labels), x, its_weight, dtype=dtype)()
-        return [*results, grad if its_weight is weight else grad.T]
 
     runs = {
         OURS: step(partial(head, x, labels), x, weight, dtype=dtype),
         HAND: of(hand),
         f"{COMPILED}, scatter": of(torch.compile(hand, dynamic=False)),
         f"{COMPILED}, where": of(torch.compile(selecting, dynamic=False)),
-        PML: of_library,
+        PML: step(partial(library, x, labels), x, weight, dtype=dtype),
     }
     if ON_GPU:
         graphed = of(torch.compile(selecting, dynamic=False, mode="reduce-overhead"))

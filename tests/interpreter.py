@@ -53,9 +53,6 @@ def patch_once_a_launch(monkeypatch):
 
 
 def use_tensors_in_place(monkeypatch):
-    """Its copy to the host leaves storages in garbage cycles, which a real launch does not.
-
-    Collecting those makes torch 2.9 report a weight's memory as freed, so its graphs would go.
-    """
+    """Its copy to the host takes time and leaves storages in garbage cycles. A GPU's does not."""
     monkeypatch.setattr(GridExecutor, "_init_args_hst", lambda self, *given: given)
     monkeypatch.setattr(GridExecutor, "_restore_args_dev", lambda self, *given: None)

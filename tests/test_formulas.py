@@ -1,7 +1,6 @@
 """Each margin's label logit against its formula in plain angles, and against another library."""
 
 import math
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -23,9 +22,6 @@ from largemargin import (
 )
 
 AXES = torch.eye(2, dtype=torch.float64)
-# Version 3 takes radians, and lays its weight out as we do.
-IS_PML_3 = not version("pytorch-metric-learning").startswith("2.")
-as_their_angle = float if IS_PML_3 else math.degrees
 
 
 def at_angles(angles, lengths=1.0):
@@ -146,12 +142,8 @@ def test_a_detached_margin_has_the_margined_value_and_the_plain_slope():
         (SphereFace(4, anneal=0), losses.SphereFaceLoss, {"margin": 4}),
         (NormFace(20), losses.NormalizedSoftmaxLoss, {"temperature": 1 / 20}),
         (CosFace(0.35, 64), losses.CosFaceLoss, {"margin": 0.35}),
-        (ArcFace(0.5, 64), losses.ArcFaceLoss, {"margin": as_their_angle(0.5)}),
-        (
-            ArcFace(0.3, 64),
-            losses.SubCenterArcFaceLoss,
-            {"margin": as_their_angle(0.3), "sub_centers": 3},
-        ),
+        (ArcFace(0.5, 64), losses.ArcFaceLoss, {"margin": 0.5}),
+        (ArcFace(0.3, 64), losses.SubCenterArcFaceLoss, {"margin": 0.3, "sub_centers": 3}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -159,11 +151,10 @@ def test_it_agrees_with_pytorch_metric_learning(margin, loss, settings, backend)
     head = MarginHead(8, 11, margin, sub_centers=settings.get("sub_centers", 1), backend=backend)
     theirs = loss(num_classes=11, embedding_size=8, **settings)
     (weight,) = theirs.parameters()
-    as_theirs = torch.clone if IS_PML_3 else torch.t
-    weight.data = as_theirs(head.weight.detach()).double()
+    weight.data = head.weight.detach().double()
     x, labels = batch_for(head, 40)
     x.data[::2] *= -1  # Reach every segment of the curves.
 
     value, dx, dw = with_grads(theirs(x.double(), labels), x, weight)
 
-    assert_all_near(with_grads(head(x, labels), x, head.weight), (value, dx, as_theirs(dw)))
+    assert_all_near(with_grads(head(x, labels), x, head.weight), (value, dx, dw))

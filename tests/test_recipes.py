@@ -1,7 +1,6 @@
 """What other libraries' recipes hand a head: soft labels, mined rows, ramps and new classes."""
 
 import math
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -74,7 +73,7 @@ def test_the_head_stands_in_for_a_metric_learning_loss(miner):
         losses.CosFaceLoss(4, 6, margin=0.35, scale=8),
         MarginHead(6, 4, CosFace(0.35, 8)),
     )
-    head.load_state_dict({"weight": theirs.W.T if hasattr(theirs, "W") else theirs.weight})
+    head.load_state_dict({"weight": theirs.weight})
     x, labels = batch_for(head, 24)
     mined = miner(x, labels)
     nothing = tuple(rows[:0] for rows in mined)
@@ -82,31 +81,10 @@ def test_the_head_stands_in_for_a_metric_learning_loss(miner):
     for indices in (mined, None):
         assert_near(head(x, labels, indices), theirs(x, labels, indices))
     assert_near(head(x, labels, mined, x, labels), theirs(x, labels, mined))
-    # With nothing mined, the peer's version 2 uses every row and its version 3 none.
+    # With nothing mined, every row counts, where the peer would use none.
     assert_near(head(x, labels, nothing), theirs(x, labels))
-    if version("pytorch-metric-learning").startswith("2."):  # Version 3 wraps only its own losses.
-        assert_near(losses.MultipleLosses([head], [miner])(x, labels), theirs(x, labels, mined))
     with pytest.raises(ValueError, match="ref_emb"):
         head(x, labels, None, x.clone(), labels)
-
-
-def test_the_peers_trainer_trains_the_head():
-    trainers = pytest.importorskip("pytorch_metric_learning.trainers", reason="version 3 has none")
-    labels, head = torch.arange(256) % 8, MarginHead(16, 8, ArcFace())
-    x = torch.randn(8, 16)[labels] + 0.3 * torch.randn(256, 16)
-
-    trainers.MetricLossOnly(
-        models={"trunk": nn.Identity()},
-        optimizers={"metric_loss_optimizer": torch.optim.SGD(head.parameters(), 0.3)},
-        batch_size=32,
-        loss_funcs={"metric_loss": head},
-        mining_funcs={"tuple_miner": miners.BatchHardMiner()},
-        dataset=torch.utils.data.TensorDataset(x, labels),
-        data_device=torch.device("cpu"),
-        dataloader_num_workers=0,
-    ).train(num_epochs=5)
-
-    assert torch.equal(head.predict(x).classes[:, 0], labels)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode"]
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FOREACH_NORM = torch._foreach_norm
 # What ``zero_grad``, ``clip_grad_norm_`` and ``GradScaler`` dispatch for a list of gradients.
@@ -29,7 +28,7 @@ _RECORDING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 GPU_TYPES = {"cuda"}
 
 
-def constant_to_compiler(function: _Function) -> _Function:
+def constant_to_compiler[Function: Callable[..., Any]](function: Function) -> Function:
     """``torch.compiler.assume_constant_result``, without its seconds of imports."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -54,7 +53,6 @@ def needs_formulas() -> bool:
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
-@constant_to_compiler  # If it traced the call, torch 2.9's compiler would always answer True.
 def is_exported() -> bool:
     """Whether the graph being made will run without our Python, and perhaps at other sizes."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()

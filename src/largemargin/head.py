@@ -1,7 +1,7 @@
 """`MarginHead`: a classifier's last layer and its loss, as one module."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class MarginHead(HeadBase):
     @classmethod
     def from_linear(
         cls, linear: nn.Linear, margin: Margin = DEFAULT_MARGIN, **options: Any
-    ) -> "MarginHead":
+    ) -> Self:
         """Return a head with a copy of a trained ``nn.Linear``'s weight and bias.
 
         Args:
@@ -164,7 +164,7 @@ class MarginHead(HeadBase):
         return head.train(linear.training)
 
     @torch.no_grad()
-    def resize(self, num_classes: int, keep: Sequence[int] | Tensor | None = None) -> "MarginHead":
+    def resize(self, num_classes: int, keep: Sequence[int] | Tensor | None = None) -> Self:
         """Change the number of classes in place, and return the head.
 
         The weight and the bias become new parameters, so build the optimiser afterwards. New
@@ -195,7 +195,7 @@ class MarginHead(HeadBase):
         return self
 
     @torch.no_grad()
-    def init_from_means(self, features: Tensor, labels: Tensor) -> "MarginHead":
+    def init_from_means(self, features: Tensor, labels: Tensor) -> Self:
         """Point each class that occurs at the mean of its features, and return the head.
 
         Its rows get the weight's mean length. The other classes are left as they are.
@@ -210,7 +210,7 @@ class MarginHead(HeadBase):
         return self
 
     @torch.no_grad()
-    def dominant_centers(self, features: Tensor, labels: Tensor) -> "MarginHead":
+    def dominant_centers(self, features: Tensor, labels: Tensor) -> Self:
         """Return a new head with one row a class: the sub-centre nearest to most of its features.
 
         Args:
@@ -248,7 +248,7 @@ class MarginHead(HeadBase):
     @torch.no_grad()
     def _around(
         cls, weight: Tensor, bias: Tensor | None, margin: Margin, options: dict[str, Any]
-    ) -> "MarginHead":
+    ) -> Self:
         """Return a head with a copy of the weight and the bias."""
         num_classes, spare = divmod(len(weight), options.get("sub_centers") or 1)
         if spare:

@@ -1,7 +1,7 @@
 """A batch's rows as a margin sees them, for the tail and for a rule's threshold."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class State(NamedTuple):
     class_offset: Tensor | None = None
     rivals_state: Tensor | None = None
 
-    def frozen(self) -> "State":
+    def frozen(self) -> Self:
         """Return a copy that the end of a backward pass does not reach."""
         if self.step is None and self.margin_state is None and self.rivals_state is None:
             return self
@@ -81,7 +81,7 @@ class Rows:
             norm = self.feature_norm.detach()
             self.margin_state = advance(self.margin, self.margin_state, norm, self.weights)
 
-    def look_up(self, name: str) -> "Tensor | float":  # Quoted, for torch 2.9's compiler.
+    def look_up(self, name: str) -> Tensor | float:
         if name in self.state.class_sizes:
             return self.state.class_sizes[name][self.labels].to(self.plain.dtype)
         return getattr(self.margin, name)

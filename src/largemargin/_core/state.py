@@ -11,7 +11,7 @@ All of this is kept by the step buffer's storage, so copies and pickles of a hea
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,6 @@ from largemargin import _torch
 from largemargin._core.rows import advance
 from largemargin._core.tail import Outcome
 from largemargin.margins import Margin
-
-_Seen = TypeVar("_Seen")
 
 _MOST_CALLS_IN_FLIGHT = 4096
 # A replayed CUDA graph would skip the Python that these ops run.
@@ -96,7 +94,7 @@ def stamp(step: Tensor, margin_state: Tensor) -> object:
     return _ledger_of(step).passes, _torch.version_of(step), _torch.version_of(margin_state)
 
 
-def recall(step: Tensor, now: _Seen, freeze: Callable[[_Seen], _Seen]) -> _Seen:
+def recall[Seen](step: Tensor, now: Seen, freeze: Callable[[Seen], Seen]) -> Seen:
     """Return what a call is to see: ``now``, or if it is being recomputed, what it saw at first."""
     if _torch.backward_pass() is not None:
         current = _join_pass(step)

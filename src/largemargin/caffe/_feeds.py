@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Feeds:
         return self.record["path"] is not None
 
     @classmethod
-    def own(cls, plan: Plan, *, plain: bool = False) -> "Feeds":
+    def own(cls, plan: Plan, *, plain: bool = False) -> Self:
         """Open the sources that the nets name. ``plain`` is as in `ImageFormat`."""
         with naming_layer(plan.train_source):
             train = open_source(plan.train_source)
@@ -84,7 +84,7 @@ class Feeds:
         return cls(train, test or train, fresh is not None, record)
 
     @classmethod
-    def of_data(cls, plan: Plan, data: str, image_size: tuple[int, int] | None) -> "Feeds":
+    def of_data(cls, plan: Plan, data: str, image_size: tuple[int, int] | None) -> Self:
         """Open a data set in place of the nets' sources."""
 
         def choose_format(samples: Samples) -> ImageFormat:
@@ -98,7 +98,7 @@ class Feeds:
         return cls.of_splits(plan, load_splits(data, choose_format=choose_format), image_size)
 
     @classmethod
-    def of_splits(cls, plan: Plan, splits: Splits, image_size: tuple[int, int] | None) -> "Feeds":
+    def of_splits(cls, plan: Plan, splits: Splits, image_size: tuple[int, int] | None) -> Self:
         """Feed the nets from ``splits``, through their own transforms."""
         read_as = splits.image_format
         assert read_as is not None

@@ -1,6 +1,7 @@
 """Caffe's ways to draw a layer's first weights."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ class Filler:
     variance_norm: str = "FAN_IN"
 
     @classmethod
-    def of(cls, options: Message, name: str, otherwise: float = 0.0) -> "Filler":
+    def of(cls, options: Message, name: str, otherwise: float = 0.0) -> Self:
         """Return a layer's filler ``name``, or the constant ``otherwise`` if it is not given."""
         if not options.HasField(name):
             return cls(value=otherwise)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -11,7 +12,7 @@ class SearchPath:
     folders: tuple[Path, ...]
 
     @classmethod
-    def of(cls, solver: Path, net: str) -> "SearchPath":
+    def of(cls, solver: Path, net: str) -> Self:
         """Return the working folder, as in Caffe, and then the solver's.
 
         A solver in ``root/examples`` that names the net ``examples/net.prototxt`` was written to

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from google.protobuf import text_format
 
@@ -31,7 +31,7 @@ class Plan:
     test_net: Message | None
 
     @classmethod
-    def read(cls, path: Path, *, own_data: bool, own_weights: bool) -> "Plan":
+    def read(cls, path: Path, *, own_data: bool, own_weights: bool) -> Self:
         """Read a solver's file and its nets. The sources and weights that are used must exist."""
         solver = read_prototxt(path, SolverMessage)
         with naming(path):
@@ -51,7 +51,7 @@ class Plan:
         return cls(solver, train_net, test_net)
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> "Plan":
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
         """Return the plan that `settings` described."""
         test_text = settings["test_net"]
         plan = cls(

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,8 +17,6 @@ from largemargin.data._text import some_of
 _CACHE_BYTES = 512 * 2**20
 _ROWS_A_TASK = 64
 _TASKS_QUEUED = 256
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +38,7 @@ class Survey:
     pixels: np.ndarray | None
     rows: np.ndarray
 
-    def select(self, rows: np.ndarray) -> "Survey":
+    def select(self, rows: np.ndarray) -> Self:
         return replace(self, digests=self.digests[rows], rows=self.rows[rows])
 
     def made_in(self, other: ImageFormat | None) -> bool:
@@ -90,8 +88,10 @@ def _digest(content: bytes | np.ndarray) -> bytes:
     return hashlib.sha256(content if isinstance(content, bytes) else content.tobytes()).digest()[:8]
 
 
-def _each(work: Callable[[int], _Result], count: int, what: str, threads: int) -> Iterator[_Result]:
-    def task(start: int) -> list[_Result]:
+def _each[Result](
+    work: Callable[[int], Result], count: int, what: str, threads: int
+) -> Iterator[Result]:
+    def task(start: int) -> list[Result]:
         return [work(row) for row in range(start, min(start + _ROWS_A_TASK, count))]
 
     starts = range(0, count, _ROWS_A_TASK)

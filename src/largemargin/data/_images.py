@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol, TypeVar
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -38,8 +38,6 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
 _NEARLY_WHITE = 224
 _PHOTOMETRIC = ExifTags.Base.PhotometricInterpretation
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -210,9 +208,9 @@ def typical_format(paths: Sequence[ImageSource]) -> ImageFormat:
     return ImageFormat(3 if any(colour) else 1, height, width)
 
 
-def _with_image(
-    source: object, stream: IO[bytes], use: Callable[[Image.Image, IO[bytes]], _Result]
-) -> _Result:
+def _with_image[Result](
+    source: object, stream: IO[bytes], use: Callable[[Image.Image, IO[bytes]], Result]
+) -> Result:
     source = "an image's bytes" if isinstance(source, bytes) else source
     # Given a path, Pillow would map an uncompressed TIFF, and scramble it if it lies on its side.
     try:

@@ -4,13 +4,11 @@ A rank that raised alone would leave the others waiting, so errors are shared fi
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from largemargin.distributed._ranks import Ranks
-
-_Checked = TypeVar("_Checked")
 
 
 class Call(NamedTuple):
@@ -35,9 +33,9 @@ _COMMON = Call._fields[Call._fields.index("k") :]
 _REFUSED = Call(rows=-1)
 
 
-def agree(
-    ranks: Ranks, device: torch.device, check: Callable[[], tuple[_Checked, Call]]
-) -> tuple[_Checked, list[Call]]:
+def agree[Checked](
+    ranks: Ranks, device: torch.device, check: Callable[[], tuple[Checked, Call]]
+) -> tuple[Checked, list[Call]]:
     """Return what ``check`` made and every rank's call, or raise on every rank."""
     try:
         checked, call = check()

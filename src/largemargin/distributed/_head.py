@@ -1,7 +1,7 @@
 """`ShardedMarginHead`: `MarginHead` with its classes split over a process group."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -161,7 +161,7 @@ class ShardedMarginHead(HeadBase):
         return call.shaped_like(features, *call.as_prediction(merge(list(parts), k)))
 
     @classmethod
-    def from_head(cls, head: MarginHead, **options: Any) -> "ShardedMarginHead":
+    def from_head(cls, head: MarginHead, **options: Any) -> Self:
         """Return a sharded head with this rank's rows of ``head``, its settings and its state.
 
         Args:

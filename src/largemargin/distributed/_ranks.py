@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ class Ranks:
         if self.rank < 0:
             raise ValueError(f"group must include this process, rank {dist.get_rank()}.")
 
-    def __deepcopy__(self, memo: object) -> "Ranks":
+    def __deepcopy__(self, memo: object) -> Self:
         return self  # A process group cannot be copied.
 
     def process_group(self) -> dist.ProcessGroup:

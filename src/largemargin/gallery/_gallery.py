@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from shutil import copyfile
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ class Gallery:
         *,
         model: str | None = None,
         files: Mapping[str, Path] | None = None,
-    ) -> "Gallery":
+    ) -> Self:
         """Make an empty gallery in a new or empty folder.
 
         Args:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Segment:
     length: int
 
     @classmethod
-    def write(cls, folder: Path, vectors: np.ndarray, rows: np.ndarray) -> "Segment":
+    def write(cls, folder: Path, vectors: np.ndarray, rows: np.ndarray) -> Self:
         segment = cls(folder, uuid.uuid4().hex, len(rows))
         for part, array in (("vectors", vectors), ("rows", rows)):
             with replacing(segment._file(part)) as partial:

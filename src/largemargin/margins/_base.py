@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from torch import Tensor
 
@@ -128,7 +128,7 @@ class Margin(ABC):
         """Return the statistics after a training batch; ``counted`` is False for ignored rows."""
         return state
 
-    def for_classes(self, num_classes: int) -> "Margin":
+    def for_classes(self, num_classes: int) -> Self:
         """Return the margin that a head of this size uses: with a number for all that is open."""
         if self.scale != "auto":
             return self

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -63,7 +64,7 @@ class SphereFace2(Margin):
         # Rounding may put a cosine below -1, where a fractional power is NaN.
         return 2 * ((cos + 1) / 2).relu() ** self.t - (1 + m)
 
-    def for_classes(self, num_classes: int) -> "SphereFace2":
+    def for_classes(self, num_classes: int) -> Self:
         """Return the margin that a head of this size uses: with a number as its scale."""
         if self.scale != "auto":
             return self

@@ -5,7 +5,7 @@ Saved runs name this layout, so do not change it.
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +77,7 @@ class PretrainedModel(Model):
         """Return the embeddings ``(B, D)`` of raw images, or of their `features`."""
         return self.neck(self.whiten(inputs if inputs.ndim == 2 else self.features(inputs)))
 
-    def train(self, mode: bool = True) -> "PretrainedModel":
+    def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.trunk.eval()
         return self
@@ -108,7 +108,7 @@ class Whiten(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("matrix", torch.eye(width))
 
-    def fit(self, features: Tensor, labels: Tensor) -> "Whiten":
+    def fit(self, features: Tensor, labels: Tensor) -> Self:
         """Measure ``features (N, D)`` with ``labels (N,)``. Outputs get a mean square of 1."""
         variances, mean = torch.var_mean(features, dim=0, correction=0)
         spread = variances.mean()

@@ -4,7 +4,7 @@ import inspect
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -35,7 +35,7 @@ class Published:
     config: dict[str, Any]
 
     @classmethod
-    def find(cls, backbone: str) -> "Published":
+    def find(cls, backbone: str) -> Self:
         """Look up a name of timm's, ``owner/name`` on the Hugging Face Hub, or a folder."""
         import timm
 
@@ -59,7 +59,7 @@ class Published:
         return cls._described(f"{_HUB}{repository}", Path(file))
 
     @classmethod
-    def _described(cls, source: str, file: Path) -> "Published":
+    def _described(cls, source: str, file: Path) -> Self:
         from timm.models import PretrainedCfg
 
         try:

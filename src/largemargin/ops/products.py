@@ -13,8 +13,8 @@ from torch import Tensor
 
 from largemargin._torch import is_traced, onednn_linear
 
-# Older PyTorch does not report these, and keeps to MKL. Only AMD has SSE4a.
-_CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU = torch.cpu.get_capabilities()
+# Only AMD has SSE4a.
 _ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))
 _LACKS_BFLOAT16 = _CPU.get("architecture") == "x86_64" and not _CPU.get("avx512_bf16")
 _MOST_WIDENED = 2**23  # Numbers. A block is within it, and a large head's whole weight is not.

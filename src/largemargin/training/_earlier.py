@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ class Earlier:
     model: Model
 
     @classmethod
-    def open(cls, path: str | Path, out: str | Path) -> "Earlier":
+    def open(cls, path: str | Path, out: str | Path) -> Self:
         folder = RunFolder.open(path)
         if folder.kind != KIND:
             raise ValueError(f"{path} is a run of a Caffe solver, which goes on with --weights")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -234,7 +234,7 @@ class _Augmented(nn.Module):
         self.model, self.kind, self.mirror = model, str(settings.augment), settings.mirror
         self.fine_tunes = settings.fine_tune
 
-    def train(self, mode: bool = True) -> "_Augmented":
+    def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.fine_tunes:  # Small batches would spoil the statistics of the frozen solution.
             self.model.backbone.eval()

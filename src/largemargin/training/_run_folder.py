@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from safetensors import SafetensorError
@@ -67,7 +67,7 @@ class RunFolder:
         model: Model,
         data: dict[str, Any] | None = None,
         overwrite: bool = False,
-    ) -> "RunFolder":
+    ) -> Self:
         """Describe a run, which `fit` writes once its first step has succeeded.
 
         The folder must be new or empty. With ``overwrite`` it may hold a run, and only that run's
@@ -88,7 +88,7 @@ class RunFolder:
         model: Model,
         data: dict[str, Any] | None = None,
         overwrite: bool = False,
-    ) -> "RunFolder":
+    ) -> Self:
         """As `plan`, but write the description now."""
         folder = cls.plan(
             path, kind=kind, settings=settings, model=model, data=data, overwrite=overwrite
@@ -104,7 +104,7 @@ class RunFolder:
         _check_replaceable(Path(path), overwrite)
 
     @classmethod
-    def open(cls, path: str | Path) -> "RunFolder":
+    def open(cls, path: str | Path) -> Self:
         """Read the description of an existing run."""
         file = Path(path) / DESCRIPTION
         if not file.is_file():
@@ -123,7 +123,7 @@ class RunFolder:
         )
 
     @classmethod
-    def _described(cls, path: Path, description: dict[str, Any]) -> "RunFolder":
+    def _described(cls, path: Path, description: dict[str, Any]) -> Self:
         data = description["data"]
         if data is not None:
             data = {**data, "read_as": _image_format(data.get("read_as")), **_load_digests(path)}

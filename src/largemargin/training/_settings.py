@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -132,7 +132,7 @@ class Settings:
         """Whether only what follows a pretrained trunk is trained."""
         return self.architecture is not None and not self.fine_tune
 
-    def with_defaults(self, **defaults: Any) -> "Settings":
+    def with_defaults(self, **defaults: Any) -> Self:
         """Return a copy in which those of the named fields that are None have these values."""
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -35,7 +35,7 @@ class Split(NamedTuple):
     counts: list[int]  # Of each process.
 
     @classmethod
-    def of(cls, own: Tensor) -> "Split":
+    def of(cls, own: Tensor) -> Self:
         counts = [0] * world_size()
         dist.all_gather_object(counts, len(own))
         return cls(own, counts)

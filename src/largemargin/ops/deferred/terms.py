@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ class Terms:
     def needs_weight(self) -> bool:
         return any(term.factors is not None for term in self.terms)
 
-    def copy(self) -> "Terms":
+    def copy(self) -> Self:
         other = copy.copy(self)
         other.terms = list(self.terms)
         other.dense = None if self.dense is None else self.dense.clone()
@@ -242,7 +242,7 @@ class Terms:
         totals = rows.new_zeros(len(rows) + 1, rows.shape[1])
         return slots, totals.index_add_(0, slots.index_select(0, index), rows)
 
-    def _without_dense(self) -> "Terms":
+    def _without_dense(self) -> Self:
         other = copy.copy(self)
         other.dense = None
         return other
