@@ -53,6 +53,7 @@ def needs_formulas() -> bool:
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
+@constant_to_compiler  # Traced by torch 2.11, which GPU images carry, it would always be True.
 def is_exported() -> bool:
     """Whether the graph being made will run without our Python, and perhaps at other sizes."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
